@@ -1,0 +1,122 @@
+// Package site holds the nouns that configuration files, snapshots and the API share.
+package site
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// Protocol is a service's transport protocol.
+type Protocol string
+
+// The protocols.
+const (
+	TCP Protocol = "tcp"
+	UDP Protocol = "udp"
+)
+
+// UDPMode says whether a UDP service's packets form flows.
+type UDPMode string
+
+// The UDP modes. A TCP service has none.
+const (
+	Connected UDPMode = "connected"
+	Datagram  UDPMode = "datagram"
+)
+
+// Engine is the part of the kernel that forwards a service.
+type Engine string
+
+// The engines.
+const (
+	IPVS Engine = "ipvs"
+	XDP  Engine = "xdp"
+)
+
+// Table is the way in which a service's buckets are given to backends.
+type Table string
+
+// The kinds of table.
+const (
+	Maglev Table = "maglev"
+)
+
+// Encap is the tunnel format between balancer and backend.
+type Encap string
+
+// The tunnel formats.
+const (
+	FOU Encap = "fou"
+)
+
+// Hash says which part of a packet chooses its bucket.
+type Hash string
+
+// The dissectors.
+const (
+	HashFlow   Hash = "flow"
+	HashSource Hash = "source"
+)
+
+// Role is a job that a host does.
+type Role string
+
+// The roles. A host may have both.
+const (
+	Balancer Role = "balancer"
+	Backend  Role = "backend"
+)
+
+// PortRange is the ports from First to Last, both included.
+type PortRange struct {
+	First uint16 `json:"first"`
+	Last  uint16 `json:"last"`
+}
+
+// Contains reports whether port is in the range.
+func (r PortRange) Contains(port uint16) bool { return r.First <= port && port <= r.Last }
+
+// Tunnel holds the site's tunnel settings.
+type Tunnel struct {
+	// Sources are the balancers that may send tunnel packets.
+	Sources []netip.Prefix `json:"sources,omitempty"`
+	Ports   TunnelPorts    `json:"ports"`
+}
+
+// TunnelPorts are the UDP ports of the tunnels. FOU has one per inner family.
+type TunnelPorts struct {
+	FOU4 uint16 `json:"fou4"`
+	FOU6 uint16 `json:"fou6"`
+	GUE  uint16 `json:"gue"`
+}
+
+// DefaultTunnelPorts returns the ports of a site that sets none.
+func DefaultTunnelPorts() TunnelPorts { return TunnelPorts{FOU4: 5555, FOU6: 5556, GUE: 19523} }
+
+// Frontend is everything about a service but its backends: which packets are its own, and how they are forwarded.
+type Frontend struct {
+	Name string `json:"name"`
+	// Addresses are the VIPs. A single address is a prefix of full length.
+	Addresses []netip.Prefix `json:"addresses"`
+	Protocol  Protocol       `json:"protocol"`
+	UDP       UDPMode        `json:"udp,omitempty"`
+	Ports     []PortRange    `json:"ports"`
+	Engine    Engine         `json:"engine"`
+	Table     Table          `json:"table"`
+	Encap     Encap          `json:"encap"`
+	Hash      Hash           `json:"hash"`
+}
+
+// Flow is a client's 5-tuple.
+type Flow struct {
+	Client   netip.AddrPort `json:"client"`
+	VIP      netip.AddrPort `json:"vip"`
+	Protocol Protocol       `json:"protocol"`
+}
+
+// Serves reports whether the flow is addressed to this service.
+func (f *Frontend) Serves(flow Flow) bool {
+	return f.Protocol == flow.Protocol &&
+		slices.ContainsFunc(f.Addresses, func(p netip.Prefix) bool { return p.Contains(flow.VIP.Addr()) }) &&
+		slices.ContainsFunc(f.Ports, func(r PortRange) bool { return r.Contains(flow.VIP.Port()) })
+}
