@@ -1,0 +1,174 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// reserved is a range that some addresses must stay out of.
+type reserved struct {
+	prefix netip.Prefix
+	what   string
+}
+
+var (
+	notUnicast = []reserved{
+		{netip.MustParsePrefix("0.0.0.0/32"), "the unspecified address"},
+		{netip.MustParsePrefix("::/128"), "the unspecified address"},
+		{netip.MustParsePrefix("224.0.0.0/4"), "multicast"},
+		{netip.MustParsePrefix("ff00::/8"), "multicast"},
+		{netip.MustParsePrefix("255.255.255.255/32"), "the broadcast address"},
+	}
+	notRoutable = append([]reserved{
+		{netip.MustParsePrefix("240.0.0.0/4"), "reserved for the aliases of backends"},
+		{netip.MustParsePrefix("fd46:4c42:fd46:4c42::/96"), "reserved for the aliases of backends"},
+		{netip.MustParsePrefix("fe80::/10"), "link-local"},
+	}, notUnicast...)
+
+	unicastKind  = address(notUnicast)
+	routableKind = address(notRoutable)
+	prefixKind   = scalar(textShape, parsePrefix)
+	vipKind      = scalar(textShape, func(text string) (netip.Prefix, error) {
+		prefix, err := parsePrefix(text)
+		if err != nil {
+			return prefix, err
+		}
+		return prefix, outside(prefix, notRoutable)
+	})
+)
+
+func address(not []reserved) kind[netip.Addr] {
+	return scalar(textShape, func(text string) (netip.Addr, error) {
+		if written, err := netip.ParsePrefix(text); err == nil && !written.IsSingleIP() {
+			return netip.Addr{}, fmt.Errorf("is a prefix; give one address, without the /%d", written.Bits())
+		}
+		prefix, err := parsePrefix(text)
+		if err != nil {
+			return netip.Addr{}, err
+		}
+		return prefix.Addr(), outside(prefix, not)
+	})
+}
+
+func outside(prefix netip.Prefix, ranges []reserved) error {
+	for _, r := range ranges {
+		if r.prefix.Overlaps(prefix) {
+			return fmt.Errorf("overlaps %v, which is %s; use an ordinary unicast address", r.prefix, r.what)
+		}
+	}
+	return nil
+}
+
+// parsePrefix reads a prefix, or an address as a prefix of full length.
+func parsePrefix(text string) (netip.Prefix, error) {
+	host, length, hasLength := strings.Cut(text, "/")
+	addr, err := netip.ParseAddr(host)
+	switch {
+	case err != nil:
+		return netip.Prefix{}, explainAddress(host)
+	case addr.Zone() != "":
+		return netip.Prefix{}, errors.New(`has a zone; use an address that needs no "%"`)
+	case addr.Is4In6():
+		return netip.Prefix{}, fmt.Errorf("is an IPv4-mapped address; write %v", addr.Unmap())
+	case !hasLength:
+		return netip.PrefixFrom(addr, addr.BitLen()), nil
+	}
+	prefix, err := netip.ParsePrefix(text)
+	switch {
+	case err != nil:
+		return prefix, fmt.Errorf("has the length %s; use a number from 0 to %d", quote(length), addr.BitLen())
+	case prefix != prefix.Masked():
+		return prefix, fmt.Errorf("has host bits set; write %v for the range or %v for the one address", prefix.Masked(), addr)
+	}
+	return prefix, nil
+}
+
+var (
+	paddedIPv4 = regexp.MustCompile(`^(\d+\.){0,3}0\d[\d.]*$`)
+	hostName   = regexp.MustCompile(`^[A-Za-z][\w.-]*$`)
+)
+
+func explainAddress(text string) error {
+	if withPort, err := netip.ParseAddrPort(text); err == nil {
+		return fmt.Errorf("has a port; write %v alone", withPort.Addr())
+	}
+	from, _, isRange := strings.Cut(text, "-")
+	_, notAddress := netip.ParseAddr(strings.TrimSpace(from))
+	switch {
+	case isRange && notAddress == nil:
+		return errors.New("is a range; list its addresses, or use prefixes such as 192.0.2.0/28")
+	case paddedIPv4.MatchString(text):
+		return errors.New("has a leading zero, which some programs read as octal; leave it out")
+	case hostName.MatchString(text):
+		return errors.New("is not an IP address; names are not looked up, so write the address")
+	}
+	return errors.New("is not an IP address such as 192.0.2.10 or 2001:db8::10")
+}
+
+// perFamily declares one address, or one of each family.
+func perFamily(noun string, item kind[netip.Addr]) kind[[]netip.Addr] {
+	return refine(list(noun, item), func(d *decoder, name string, line int, addrs []netip.Addr) ([]netip.Addr, bool) {
+		if len(addrs) > 2 || len(addrs) == 2 && addrs[0].Is4() == addrs[1].Is4() {
+			d.errorf(line, "%s takes at most one IPv4 and one IPv6 address; remove the others", name)
+			return nil, false
+		}
+		return addrs, true
+	})
+}
+
+func parseListen(text string) (string, error) {
+	host, port, err := net.SplitHostPort(text)
+	if err != nil {
+		return "", errors.New(`is not an address with a port, such as 198.51.100.1:7470, "[2001:db8::1]:7470" or :7470`)
+	}
+	number, err := strconv.ParseUint(port, 10, 16)
+	if err != nil {
+		return "", errors.New("needs a port from 0 to 65535")
+	}
+	return net.JoinHostPort(host, strconv.FormatUint(number, 10)), checkHost(host)
+}
+
+var dottedDigits = regexp.MustCompile(`^[\d.]+$`)
+
+// checkHost takes an address, a name or nothing.
+func checkHost(host string) error {
+	if _, err := netip.ParseAddr(host); err == nil || host == "" {
+		return nil
+	}
+	if dottedDigits.MatchString(host) || strings.ContainsAny(host, ":/") || CheckName(host) != nil {
+		return errors.New("has a host that is neither an IP address nor a name")
+	}
+	return nil
+}
+
+// parseConductor returns a URL in its plain form, or a socket's path as written.
+func parseConductor(text string) (string, error) {
+	text = strings.TrimPrefix(text, "unix://")
+	if !strings.Contains(text, "://") {
+		_, notAddress := netip.ParseAddr(text)
+		if text == "" || notAddress == nil || strings.Contains(text, ":") && !strings.HasPrefix(text, "/") {
+			return "", errors.New("is neither a URL such as http://198.51.100.1:7470 nor a socket's path")
+		}
+		return text, nil
+	}
+	u, err := url.Parse(text)
+	if err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return "", errors.New("is not a URL such as http://198.51.100.1:7470 or https://[2001:db8::1]:7470")
+	}
+	if u.User != nil || u.RawQuery != "" || u.Fragment != "" {
+		return "", errors.New("may not hold a user, a query or a fragment; the token goes in token_file")
+	}
+	if strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "[") {
+		return "", errors.New("needs square brackets around its IPv6 address")
+	}
+	if port, err := strconv.ParseUint(u.Port(), 10, 16); u.Port() != "" && (err != nil || port == 0) {
+		return "", errors.New("needs a port from 1 to 65535")
+	}
+	return strings.TrimRight(u.String(), "/"), checkHost(u.Hostname())
+}

@@ -1,0 +1,133 @@
+package config
+
+import (
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Kind is one of the three kinds of file.
+type Kind string
+
+// The kinds of file.
+const (
+	KindServices  Kind = "services"
+	KindAgent     Kind = "agent"
+	KindConductor Kind = "conductor"
+)
+
+func (k Kind) phrase() string {
+	if k == KindAgent {
+		return "an agent file"
+	}
+	return "a " + string(k) + " file"
+}
+
+// Report is the verdict on a file, and on the services file that it names.
+type Report struct {
+	File string `json:"file"`
+	// Kind is empty if the file could not be parsed.
+	Kind     Kind      `json:"kind,omitempty"`
+	Valid    bool      `json:"valid"`
+	Errors   []Problem `json:"errors"`
+	Warnings []Problem `json:"warnings"`
+	// Services and Backends are counts from a valid services file. A backend of several services counts once.
+	Services int `json:"services"`
+	Backends int `json:"backends"`
+	// HostDependent says that some errors are about this host's variables or files.
+	HostDependent bool `json:"-"`
+}
+
+// CheckOptions adjust Check.
+type CheckOptions struct {
+	// OtherHost makes warnings of unset variables and unreadable files, and checks all the rest.
+	OtherHost bool
+}
+
+// Check validates a file of any kind.
+func Check(path string, options CheckOptions) Report {
+	report := Report{File: path, Errors: []Problem{}, Warnings: []Problem{}}
+	d := newDecoder(path)
+	d.otherHost = options.OtherHost
+	root := d.open()
+	if root != nil {
+		report.Kind = kindOf(root, path)
+	}
+	// The decoder keeps the errors.
+	switch report.Kind {
+	case KindServices:
+		report.checkServices(d, root)
+	case KindAgent:
+		_, _ = decode(d, root, KindAgent, agentFile)
+	case KindConductor:
+		_, _ = decode(d, root, KindConductor, conductorFile)
+	}
+	named := report.follow(d)
+	for _, d := range []*decoder{d, named} {
+		if d != nil {
+			report.Errors = append(report.Errors, byLine(d.errors)...)
+			report.Warnings = append(report.Warnings, byLine(d.warnings)...)
+		}
+	}
+	report.Valid, report.HostDependent = len(report.Errors) == 0, d.lacking
+	return report
+}
+
+// follow checks the services file that d's file names, and returns its decoder, if there is one.
+func (r *Report) follow(d *decoder) *decoder {
+	path := d.servicesFile.value
+	if path == "" {
+		return nil
+	}
+	data, ok := d.readNamed("services", d.servicesFile.line, path, MaxFileSize)
+	if !ok {
+		return nil
+	}
+	if relative, err := filepath.Rel(d.dir, path); err == nil && filepath.IsLocal(relative) {
+		path = filepath.Join(filepath.Dir(d.file), relative)
+	}
+	named := newDecoder(path)
+	r.checkServices(named, named.parse(data))
+	return named
+}
+
+func (r *Report) checkServices(d *decoder, root *node) {
+	d.advise = true
+	services, err := d.services(root)
+	if err != nil {
+		return
+	}
+	r.Services, r.Backends = len(services.Services), len(backendAddresses(services))
+}
+
+// fits counts, for each kind, the top-level keys that belong to it.
+func fits(root *node) map[Kind]int {
+	fit := map[Kind]int{}
+	for kind, keys := range map[Kind][]keyInfo{
+		KindServices:  servicesFile.kind().shape.keys,
+		KindAgent:     agentFile.kind().shape.keys,
+		KindConductor: conductorFile.kind().shape.keys,
+	} {
+		for _, p := range root.pairs {
+			// All three have "services": a path in a daemon's file, the services themselves in theirs.
+			misfit := p.key == "services" && (p.value.form == formScalar) == (kind == KindServices)
+			if !misfit && slices.ContainsFunc(keys, func(k keyInfo) bool { return k.name == p.key }) {
+				fit[kind]++
+			}
+		}
+	}
+	return fit
+}
+
+// kindOf tells the kinds apart by their keys. The file's name only breaks ties.
+func kindOf(root *node, path string) Kind {
+	fit := fits(root)
+	kinds := []Kind{KindServices, KindConductor, KindAgent}
+	best := kinds[0]
+	for _, kind := range kinds[1:] {
+		if fit[kind] > fit[best] || fit[kind] == fit[best] && strings.Contains(filepath.Base(path), string(kind)) {
+			best = kind
+		}
+	}
+	return best
+}

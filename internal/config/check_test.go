@@ -1,0 +1,142 @@
+package config
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+func TestCheck(t *testing.T) {
+	foreign := agent("eth0", "${FAIRLEAD_UNSET}", ": token", ": absent")
+	for name, c := range map[string]struct {
+		text             string
+		otherHost        bool
+		kind             Kind
+		errors, warnings []string
+	}{
+		"services":           {text: plainServices, kind: KindServices},
+		"agent":              {text: plainAgent, kind: KindAgent},
+		"conductor":          {text: plainConductor, kind: KindConductor},
+		"least agent":        {text: "services: services.yaml\ninterfaces: eth0", kind: KindAgent},
+		"least conductor":    {text: "services: services.yaml", kind: KindConductor},
+		"unparsed":           {text: "a: [", errors: []string{"file.yaml:1: not valid YAML"}},
+		"named file is bad":  {text: "services: bad.yaml\nstat: x", kind: KindConductor, errors: []string{"file.yaml:2:", "bad.yaml:5:"}},
+		"named file missing": {text: "services: absent.yaml", kind: KindConductor, errors: []string{"file.yaml:1: services: cannot read"}},
+		"this host":          {text: foreign, kind: KindAgent, errors: []string{":1: environment", ":3: token_file"}},
+		"other host":         {text: foreign, otherHost: true, kind: KindAgent, warnings: []string{":1: not checked", ":3: not checked"}},
+		"other host, bad": {
+			text: foreign + "linger: x", otherHost: true, kind: KindAgent,
+			errors: []string{":8: linger"}, warnings: []string{":1: not checked", ":3: not checked"},
+		},
+		"no credentials": {text: agent("token_file: token\n", ""), kind: KindAgent, warnings: []string{":2: a conductor on TCP"}},
+		"all drained":    {text: web("weight: 10", "weight: 0"), kind: KindServices, warnings: []string{`:2: service "web": every backend is drained`}},
+		"no services":    {text: "services: []", kind: KindServices, warnings: []string{":1: there are no services"}},
+		"unused group":   {text: plainServices + "groups: {old: 10.0.0.1}", kind: KindServices, warnings: []string{`:10: group "old"`}},
+		"open tunnel":    {text: plainServices + "tunnel: {sources: 0.0.0.0/0}", kind: KindServices, warnings: []string{":10: tunnel: sources"}},
+		"share is close": {text: web("weight: 10", "weight: 100", "drain: true", "weight: 93"), kind: KindServices},
+		"share is off": {
+			text: web("weight: 10", "weight: 1000", "drain: true", "weight: 1"), kind: KindServices,
+			warnings: []string{`:8: service "web": backend "198.51.100.12" gets 1.56% of the maglev table where its weight asks for 0.0999%`},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := Check(write(t, c.text), CheckOptions{OtherHost: c.otherHost})
+			if r.Kind != c.kind || r.Valid != (len(c.errors) == 0) || !sayInOrder(r.Errors, c.errors) || !sayInOrder(r.Warnings, c.warnings) {
+				t.Errorf("got %+v\nwant kind %q, errors %q, warnings %q", r, c.kind, c.errors, c.warnings)
+			}
+		})
+	}
+}
+
+func sayInOrder(problems []Problem, parts []string) bool {
+	if len(problems) != len(parts) {
+		return false
+	}
+	for i, p := range problems {
+		if !strings.Contains(p.String(), parts[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+func TestExamplesPassWithoutWarnings(t *testing.T) {
+	t.Setenv("BACKEND", "edge1")
+	dir := t.TempDir()
+	examples := os.DirFS("../../examples")
+	paths, err := fs.Glob(examples, "*/*.yaml")
+	if err != nil || len(paths) == 0 {
+		t.Fatalf("found no examples: %v", err)
+	}
+	if err := os.CopyFS(dir, examples); err != nil {
+		t.Fatal(err)
+	}
+	for _, path := range paths {
+		path = filepath.Join(dir, path)
+		if err := os.WriteFile(filepath.Join(filepath.Dir(path), "token"), []byte("s3cret\n"), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if r := Check(path, CheckOptions{}); !r.Valid || len(r.Warnings) > 0 {
+			t.Errorf("%+v", r)
+		}
+	}
+}
+
+func readReference(t *testing.T) string {
+	t.Helper()
+	data, err := os.ReadFile("../../docs/configuration.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func TestReferenceSamplesPass(t *testing.T) {
+	samples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(readReference(t), -1)
+	if len(samples) == 0 {
+		t.Fatal("found no samples")
+	}
+	for _, sample := range samples {
+		if r := Check(write(t, sample[1]), CheckOptions{}); !r.Valid {
+			t.Errorf("%v in:\n%s", r.Errors, sample[1])
+		}
+	}
+}
+
+func TestReferenceHasEveryKeyWithItsDefaultAndChoices(t *testing.T) {
+	reference := readReference(t)
+	var walk func(s shape)
+	walk = func(s shape) {
+		for _, inner := range []*shape{s.items, s.entries} {
+			if inner != nil {
+				walk(*inner)
+			}
+		}
+		for _, k := range s.keys {
+			walk(k.shape)
+			if k.planned || len(k.shape.keys) > 0 {
+				continue
+			}
+			fallback := "[^|]*"
+			if k.required {
+				fallback = " required "
+			} else if k.fallback != "" {
+				fallback = " `" + regexp.QuoteMeta(k.fallback) + "` "
+			}
+			row := fmt.Sprintf("(?m)^\\| `([\\w.]+\\.)?%s` \\|%s\\|", k.name, fallback)
+			for _, word := range k.shape.choices {
+				row += ".*`" + word + "`"
+			}
+			if !regexp.MustCompile(row).MatchString(reference) {
+				t.Errorf("the reference has no row like %s", row)
+			}
+		}
+	}
+	walk(servicesFile.kind().shape)
+	walk(agentFile.kind().shape)
+	walk(conductorFile.kind().shape)
+}

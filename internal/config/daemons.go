@@ -1,0 +1,93 @@
+package config
+
+import (
+	"net/netip"
+	"time"
+
+	"fairlead/internal/site"
+)
+
+// Agent is a valid agent file with every default filled in, paths made absolute and secrets read.
+type Agent struct {
+	Name       string
+	Roles      []site.Role
+	Interfaces []string
+	// Addresses are the tunnel sources, at most one per family. Without one, the kernel's routes choose.
+	Addresses []netip.Addr
+	State     string
+
+	// Exactly one of Conductor (a URL or a socket's path) and Services (a file's path) is set.
+	Conductor string
+	Services  string
+	Token     site.Secret
+	TLS       ClientTLS
+	// SyncTimeout is how long a starting agent waits for the conductor before it announces its stored snapshot.
+	SyncTimeout time.Duration
+
+	// Engines are the engines that this host may use.
+	Engines []site.Engine
+	// Iptables is the flavour of iptables to use.
+	Iptables IptablesFlavour
+	// XDPMode is how the XDP program is attached.
+	XDPMode XDPMode
+	// RepairInterval is how often the kernel is compared with the snapshot.
+	RepairInterval time.Duration
+	// Linger is how long a withdrawn VIP is still forwarded.
+	Linger time.Duration
+
+	// BGP is nil on a host that announces nothing.
+	BGP *BGP
+}
+
+// IptablesFlavour is the value of the key "iptables": auto, legacy or nft.
+type IptablesFlavour string
+
+// XDPMode is the value of the key "xdp_mode": auto, native or generic.
+type XDPMode string
+
+// ClientTLS holds the paths of a client's PEM files. All are optional; Cert and Key go together.
+type ClientTLS struct {
+	CA, Cert, Key string
+}
+
+// BGP is an agent's BGP speaker.
+type BGP struct {
+	ASN uint32
+	// RouterID is invalid when the file sets none.
+	RouterID netip.Addr
+	// Communities are in the usual notations: "65000:100", "65000:1:2" or a well-known name.
+	Communities []string
+	HoldTime    time.Duration
+	Keepalive   time.Duration
+	// GracefulRestart is how long routers keep our routes while the agent restarts; 0 turns it off.
+	GracefulRestart time.Duration
+	Peers           []Peer
+}
+
+// Peer is a router.
+type Peer struct {
+	Address netip.Addr
+	ASN     uint32
+	Port    uint16
+	Source  netip.Addr
+	// NextHops holds at most one address per family.
+	NextHops []netip.Addr
+	Password site.Secret
+	// Multihop is the TTL for an external peer that is not directly connected, or 0.
+	Multihop uint8
+}
+
+// Conductor is a valid conductor file with every default filled in, paths made absolute and secrets read.
+type Conductor struct {
+	Services string
+	State    string
+	// Listen is a TCP address for the API, besides the socket in State. It needs Token or TLS.ClientCA.
+	Listen string
+	Token  site.Secret
+	TLS    ServerTLS
+}
+
+// ServerTLS holds the paths of a server's PEM files. With ClientCA, clients must show a certificate.
+type ServerTLS struct {
+	Cert, Key, ClientCA string
+}

@@ -1,0 +1,155 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"fairlead/internal/site"
+)
+
+const (
+	defaultRestartTime = 120 * time.Second
+	maxRestartTime     = 4095 * time.Second // the capability has 12 bits for it
+	maxPasswordLength  = 80                 // TCP_MD5SIG_MAXKEYLEN
+)
+
+var bgpKind = object[BGP]{
+	keys: []key[BGP]{
+		field("asn", asnKind, func(b *BGP) *uint32 { return &b.ASN },
+			"this host's AS number").must(),
+		field("router_id", scalar(textShape, parseRouterID), func(b *BGP) *netip.Addr { return &b.RouterID },
+			"this host's BGP identifier"),
+		field("communities", distinct(list("community", scalar(textShape, parseCommunity))), func(b *BGP) *[]string { return &b.Communities },
+			"the communities of every route"),
+		field("hold_time", wholeSeconds(duration(3*time.Second, math.MaxUint16*time.Second)), func(b *BGP) *time.Duration { return &b.HoldTime },
+			"how long a router waits for a silent balancer").or("9s"),
+		field("keepalive", duration(time.Second, math.MaxUint16*time.Second), func(b *BGP) *time.Duration { return &b.Keepalive },
+			"the time between keepalives; by default a third of the hold time"),
+		field("graceful_restart", wholeSeconds(scalar(shape{scalar: "duration", choices: []string{"true", "false"}}, parseRestartTime)),
+			func(b *BGP) *time.Duration { return &b.GracefulRestart },
+			"how long routers keep our routes while the agent restarts").or("false"),
+		field("peers", peersKind, func(b *BGP) *[]Peer { return &b.Peers },
+			"the routers").must(),
+	},
+	rules: func(d *decoder, b *BGP, at place) {
+		switch {
+		case !at.has("keepalive"):
+			b.Keepalive = b.HoldTime / 3
+		case b.HoldTime != 0 && b.Keepalive >= b.HoldTime:
+			d.errorf(at.of("keepalive"), "keepalive %v is not shorter than hold_time %v, so sessions would drop; a third of it is usual", b.Keepalive, b.HoldTime)
+		}
+	},
+}.kind()
+
+var peerKind = object[Peer]{
+	noun: "peer",
+	keys: []key[Peer]{
+		field("address", unicastKind, func(p *Peer) *netip.Addr { return &p.Address }, "the router's address").must(),
+		field("asn", asnKind, func(p *Peer) *uint32 { return &p.ASN }, "the router's AS number").must(),
+		field("port", portKind, func(p *Peer) *uint16 { return &p.Port }, "the router's TCP port").or("179"),
+		field("source", unicastKind, func(p *Peer) *netip.Addr { return &p.Source }, "the address to connect from"),
+		field("next_hop", perFamily("next_hop", unicastKind), func(p *Peer) *[]netip.Addr { return &p.NextHops },
+			"the next hop of our routes, one per family"),
+		field("password_file", secret(maxPasswordLength), func(p *Peer) *site.Secret { return &p.Password },
+			"the file that holds the TCP MD5 password"),
+		field("multihop", integer[uint8](0, math.MaxUint8), func(p *Peer) *uint8 { return &p.Multihop },
+			"the TTL for an external peer that is not directly connected"),
+	},
+	rules: func(d *decoder, p *Peer, at place) {
+		if p.Source.IsValid() && p.Address.IsValid() && p.Source.Is4() != p.Address.Is4() {
+			d.errorf(at.of("source"), "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
+		}
+	},
+}.kind()
+
+var peersKind = refine(some("peer", withLine(peerKind)), func(d *decoder, _ string, _ int, peers []located[Peer]) ([]Peer, bool) {
+	lines := map[netip.Addr]int{}
+	for _, p := range peers {
+		if first, repeated := lines[p.value.Address]; repeated {
+			d.errorf(p.line, "peer %v is already listed on line %d; remove one", p.value.Address, first)
+		}
+		lines[p.value.Address] = p.line
+	}
+	return values(peers), len(lines) == len(peers)
+})
+
+var asnKind = scalar(shape{scalar: "integer", min: 1, max: math.MaxUint32 - 1}, func(text string) (uint32, error) {
+	text = strings.TrimPrefix(strings.ToUpper(text), "AS")
+	// A tool that took the dotted form for a fraction may have turned 1.10 into 1.1, so it is not guessed at.
+	if parts, ok := parseNumbers(text, ".", 2, 16); ok {
+		return 0, fmt.Errorf("has a dot; write the plain number, which for the dotted form is %d", parts[0]<<16|parts[1])
+	}
+	return parseInteger[uint32](text, 1, math.MaxUint32-1)
+})
+
+// parseNumbers reads count decimal numbers of the given width, with sep between them.
+func parseNumbers(text, sep string, count, bits int) ([]uint64, bool) {
+	var numbers []uint64
+	for part := range strings.SplitSeq(text, sep) {
+		n, err := strconv.ParseUint(part, 10, bits)
+		if err != nil {
+			return nil, false
+		}
+		numbers = append(numbers, n)
+	}
+	return numbers, len(numbers) == count
+}
+
+func parseRouterID(text string) (netip.Addr, error) {
+	id, err := netip.ParseAddr(text)
+	if err != nil || !id.Is4() || id.IsUnspecified() {
+		return netip.Addr{}, errors.New("must be written as an IPv4 address other than 0.0.0.0, on an IPv6 host too")
+	}
+	return id, nil
+}
+
+var wellKnownCommunities = []string{"no-export", "no-advertise", "no-export-subconfed", "no-peer", "blackhole", "graceful-shutdown"}
+
+func parseCommunity(text string) (string, error) {
+	if n, ok := parseNumbers(text, ":", 2, 16); ok {
+		return fmt.Sprintf("%d:%d", n[0], n[1]), nil
+	}
+	if n, ok := parseNumbers(text, ":", 3, 32); ok {
+		return fmt.Sprintf("%d:%d:%d", n[0], n[1], n[2]), nil
+	}
+	name := strings.ReplaceAll(strings.ToLower(text), "_", "-")
+	if name == "local-as" {
+		name = "no-export-subconfed"
+	}
+	if slices.Contains(wellKnownCommunities, name) {
+		return name, nil
+	}
+	if best := closest(name, wellKnownCommunities); best != "" {
+		return "", fmt.Errorf("is unknown; did you mean %q?", best)
+	}
+	return "", errors.New("is not two 16-bit numbers (65000:100), three 32-bit ones (4200000000:1:2) or a well-known name (no-export)")
+}
+
+func parseRestartTime(text string) (time.Duration, error) {
+	on, err := parseBool(text)
+	switch {
+	case text == "1":
+		return 0, errors.New("could mean on or one second; write true or 1s")
+	case err != nil:
+		return parseDuration(text, 0, maxRestartTime)
+	case on:
+		return defaultRestartTime, nil
+	}
+	return 0, nil
+}
+
+func wholeSeconds(k kind[time.Duration]) kind[time.Duration] {
+	return refine(k, func(d *decoder, name string, line int, t time.Duration) (time.Duration, bool) {
+		if t%time.Second != 0 {
+			d.errorf(line, "%s %v is not in whole seconds, which is all that BGP can carry", name, t)
+			return 0, false
+		}
+		return t, true
+	})
+}

@@ -1,0 +1,144 @@
+package config
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"fairlead/internal/site"
+)
+
+// DefaultState is the state directory of a daemon whose file sets none.
+const DefaultState = "/var/lib/fairlead"
+
+var agentFile = object[Agent]{
+	keys: []key[Agent]{
+		field("name", nameKind, func(a *Agent) *string { return &a.Name },
+			"the host's site-wide name; by default its host name"),
+		field("roles", distinct(some("role", choice([]site.Role{site.Balancer, site.Backend}))), func(a *Agent) *[]site.Role { return &a.Roles },
+			"the jobs that the host does").or("balancer"),
+		field("interfaces", distinct(some("interface", scalar(textShape, parseInterface))), func(a *Agent) *[]string { return &a.Interfaces },
+			"the network interfaces that packets arrive on").must(),
+		field("addresses", perFamily("address", routableKind), func(a *Agent) *[]netip.Addr { return &a.Addresses },
+			"the source addresses of tunnel packets, one per family"),
+		field("state", pathKind, func(a *Agent) *string { return &a.State },
+			"the directory for the agent's state").or(DefaultState),
+		field("conductor", conductorKind, func(a *Agent) *string { return &a.Conductor },
+			"the conductor's URL or socket"),
+		field("services", servicesPathKind, func(a *Agent) *string { return &a.Services },
+			"the services file, for an agent with a conductor inside it"),
+		field("token_file", tokenKind, func(a *Agent) *site.Secret { return &a.Token },
+			"the file that holds the conductor's token"),
+		field("tls", clientTLSKind, func(a *Agent) *ClientTLS { return &a.TLS },
+			"the certificates for an https conductor"),
+		field("sync_timeout", duration(0, 24*time.Hour), func(a *Agent) *time.Duration { return &a.SyncTimeout },
+			"how long to wait for the conductor before announcing the stored snapshot").or("30s"),
+		field("engines", distinct(some("engine", engineKind)), func(a *Agent) *[]site.Engine { return &a.Engines },
+			"the engines that this host may use").or("[ipvs, xdp]"),
+		field("iptables", choice([]IptablesFlavour{"auto", "legacy", "nft"}), func(a *Agent) *IptablesFlavour { return &a.Iptables },
+			"the flavour of iptables").or("auto"),
+		field("xdp_mode", choice([]XDPMode{"auto", "native", "generic"}), func(a *Agent) *XDPMode { return &a.XDPMode },
+			"how the XDP program is attached").or("auto"),
+		field("repair_interval", duration(10*time.Millisecond, 24*time.Hour), func(a *Agent) *time.Duration { return &a.RepairInterval },
+			"how often the kernel is compared with the snapshot").or("5s"),
+		field("linger", duration(0, time.Hour), func(a *Agent) *time.Duration { return &a.Linger },
+			"how long a withdrawn VIP is still forwarded").or("2s"),
+		field("bgp", pointer(bgpKind), func(a *Agent) **BGP { return &a.BGP },
+			"the BGP speaker that announces VIPs"),
+		planned[Agent]("consul"),
+	},
+	rules: agentRules,
+}
+
+var conductorKind = refine(scalar(textShape, parseConductor), func(d *decoder, _ string, _ int, target string) (string, bool) {
+	if strings.Contains(target, "://") {
+		return target, true
+	}
+	return d.resolve(target), true
+})
+
+var clientTLSKind = object[ClientTLS]{
+	keys: []key[ClientTLS]{
+		field("ca", pemKind, func(t *ClientTLS) *string { return &t.CA }, "the authority that signed the conductor's certificate"),
+		field("cert", pemKind, func(t *ClientTLS) *string { return &t.Cert }, "the agent's certificate"),
+		field("key", pemKind, func(t *ClientTLS) *string { return &t.Key }, "the certificate's private key"),
+	},
+	rules: func(d *decoder, _ *ClientTLS, at place) {
+		if at.has("cert") != at.has("key") {
+			d.errorf(at.line, `"cert" and "key" go together; set both or neither`)
+		}
+	},
+}.kind()
+
+// parseInterface follows the kernel, less the characters that mean something to iptables or a shell.
+func parseInterface(text string) (string, error) {
+	const longest = 15
+	odd := strings.ContainsFunc(text, func(r rune) bool { return !isAlphanumeric(r) && !strings.ContainsRune("._-", r) })
+	if text == "" || len(text) > longest || odd || strings.ContainsAny(text[:1], ".-") {
+		return "", errors.New("is not an interface's name, which has 1 to 15 letters, digits and . _ -")
+	}
+	return text, nil
+}
+
+func agentRules(d *decoder, a *Agent, at place) {
+	if !at.has("name") && !d.otherHost {
+		var err error
+		if a.Name, err = os.Hostname(); err == nil {
+			err = CheckName(a.Name)
+		}
+		if err != nil {
+			d.errorf(at.line, `the host name %s %v; set "name"`, quote(a.Name), err)
+		}
+	}
+	switch {
+	case at.has("conductor") && at.has("services"):
+		d.errorf(max(at.of("conductor"), at.of("services")), `"conductor" and "services" are both set; keep one`)
+	case !at.has("conductor") && !at.has("services") && !at.has("consul"):
+		d.errorf(at.line, `the agent has no source of services; set "conductor" to a URL, or "services" to a file`)
+	case at.has("tls") && (a.Services != "" || a.Conductor != "") && !strings.HasPrefix(a.Conductor, "https://"):
+		d.errorf(at.of("tls"), `"tls" needs a conductor whose URL starts with https://; change that, or remove the key`)
+	case strings.Contains(a.Conductor, "://") && !at.has("token_file") && (!at.has("tls") || at.get("tls").get("cert") == nil):
+		d.warnf(at.of("conductor"), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
+	}
+	if at.has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.Balancer) {
+		d.warnf(at.of("bgp"), `only a balancer announces VIPs; add that role, or remove "bgp"`)
+	}
+}
+
+var conductorFile = object[Conductor]{
+	keys: []key[Conductor]{
+		field("services", servicesPathKind, func(c *Conductor) *string { return &c.Services },
+			"the services file").must(),
+		field("state", pathKind, func(c *Conductor) *string { return &c.State },
+			"the directory for the conductor's state and socket").or(DefaultState),
+		field("listen", scalar(textShape, parseListen), func(c *Conductor) *string { return &c.Listen },
+			"a TCP address for the API"),
+		field("token_file", tokenKind, func(c *Conductor) *site.Secret { return &c.Token },
+			"the file that holds the token that TCP clients must show"),
+		field("tls", serverTLSKind, func(c *Conductor) *ServerTLS { return &c.TLS },
+			"the certificates for the TCP address"),
+		planned[Conductor]("consul"),
+		planned[Conductor]("kubernetes"),
+		planned[Conductor]("prometheus"),
+	},
+	rules: func(d *decoder, _ *Conductor, at place) {
+		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil
+		if at.has("listen") && !checksClients {
+			d.errorf(at.of("listen"), `"listen" would open the API to anyone; set "token_file", or "client_ca" under "tls"`)
+		}
+		if at.has("tls") && !at.has("listen") {
+			d.warnf(at.of("tls"), `"tls" has no effect without "listen"`)
+		}
+	},
+}
+
+var serverTLSKind = object[ServerTLS]{
+	keys: []key[ServerTLS]{
+		field("cert", pemKind, func(t *ServerTLS) *string { return &t.Cert }, "the conductor's certificate").must(),
+		field("key", pemKind, func(t *ServerTLS) *string { return &t.Key }, "the certificate's private key").must(),
+		field("client_ca", pemKind, func(t *ServerTLS) *string { return &t.ClientCA }, "the authority that must have signed clients' certificates"),
+	},
+}.kind()

@@ -1,0 +1,29 @@
+package config
+
+import (
+	"net/netip"
+
+	"fairlead/internal/site"
+)
+
+// Services is a valid services file with every default filled in. Its JSON form is part of the conductor's stored state.
+type Services struct {
+	Tunnel   site.Tunnel `json:"tunnel"`
+	Services []Service   `json:"services"`
+}
+
+// Service is one service of the services file.
+type Service struct {
+	site.Frontend
+	// Group names the group that Backends came from, if any.
+	Group    string    `json:"group,omitempty"`
+	Backends []Backend `json:"backends"`
+}
+
+// Backend is a server of a service. Site-wide, a name has one address and an address one name.
+type Backend struct {
+	Name    string     `json:"name"`
+	Address netip.Addr `json:"address"`
+	// Weight is 0 for a backend that the file drains, by either spelling.
+	Weight uint32 `json:"weight"`
+}

@@ -1,0 +1,145 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"fairlead/internal/site"
+)
+
+var (
+	textShape = shape{scalar: "string"}
+
+	nameKind      = scalar(textShape, func(text string) (string, error) { return text, CheckName(text) })
+	boolKind      = scalar(shape{scalar: "boolean"}, parseBool)
+	portKind      = integer[uint16](1, math.MaxUint16)
+	portRangeKind = scalar(textShape, parsePortRange)
+	engineKind    = choice([]site.Engine{site.IPVS, site.XDP})
+)
+
+// CheckName says why name cannot be that of a service, backend, group or host. The error continues a sentence
+// that starts with the name. IP addresses, host names and namespace/name all pass.
+func CheckName(name string) error {
+	switch {
+	case name == "":
+		return errors.New("is empty")
+	case len(name) > maxNameLength:
+		return fmt.Errorf("is longer than %d characters", maxNameLength)
+	case strings.ContainsFunc(name, func(r rune) bool { return !isAlphanumeric(r) && !strings.ContainsRune("._:/-", r) }):
+		return errors.New("may hold only ASCII letters, digits and . _ : / -")
+	}
+	for part := range strings.SplitSeq(name, "/") {
+		if part == "" || strings.ContainsAny(part[:1], ".-") {
+			return errors.New(`may not start with ".", "-" or "/", have one of them after a "/", or end in "/"`)
+		}
+	}
+	return nil
+}
+
+func isAlphanumeric(r rune) bool {
+	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9'
+}
+
+// choice declares one of a few words, in any case. Those in later belong to features that this version lacks.
+func choice[T ~string](words []T, later ...T) kind[T] {
+	s := textShape
+	for _, word := range words {
+		s.choices = append(s.choices, string(word))
+	}
+	return scalar(s, func(text string) (T, error) {
+		word := T(strings.ToLower(text))
+		switch {
+		case slices.Contains(words, word):
+			return word, nil
+		case slices.Contains(later, word):
+			return "", fmt.Errorf("%s; use %s", unsupported, alternatives(s.choices))
+		}
+		return "", fmt.Errorf("is unknown; %s", suggest(text, s.choices))
+	})
+}
+
+func parseBool(text string) (bool, error) {
+	switch strings.ToLower(text) {
+	case "true", "yes", "y", "on", "1":
+		return true, nil
+	case "false", "no", "n", "off", "0":
+		return false, nil
+	}
+	return false, errors.New("is neither true nor false")
+}
+
+func integer[T uint8 | uint16 | uint32](lowest, highest T) kind[T] {
+	return scalar(shape{scalar: "integer", min: uint64(lowest), max: uint64(highest)}, func(text string) (T, error) {
+		return parseInteger(text, lowest, highest)
+	})
+}
+
+// parseInteger always reads decimal, so 0443 is 443. It takes 2.0, which programs that write JSON produce.
+func parseInteger[T uint8 | uint16 | uint32](text string, lowest, highest T) (T, error) {
+	n, err := strconv.ParseUint(strings.TrimPrefix(strings.TrimSuffix(text, ".0"), "+"), 10, 64)
+	if err != nil || n < uint64(lowest) || n > uint64(highest) {
+		return 0, fmt.Errorf("is not a whole number from %d to %d", lowest, highest)
+	}
+	return T(n), nil
+}
+
+var dashes = strings.NewReplacer("\u2010", "-", "\u2011", "-", "\u2013", "-", "\u2014", "-", "\u2212", "-")
+
+func parsePortRange(text string) (site.PortRange, error) {
+	from, to, isRange := strings.Cut(dashes.Replace(text), "-")
+	if !isRange {
+		to = from
+	}
+	first, errFirst := parseInteger[uint16](strings.TrimSpace(from), 1, math.MaxUint16)
+	last, errLast := parseInteger[uint16](strings.TrimSpace(to), 1, math.MaxUint16)
+	switch {
+	case strings.Contains(text, "/"):
+		return site.PortRange{}, errors.New(`is not a port; give the number alone, and the protocol under "protocol"`)
+	case errFirst != nil || errLast != nil:
+		return site.PortRange{}, errors.New("is not a number from 1 to 65535, or a range such as 8000-8099")
+	case first > last:
+		return site.PortRange{}, fmt.Errorf("runs backwards; write %d-%d", last, first)
+	}
+	return site.PortRange{First: first, Last: last}, nil
+}
+
+func formatPorts(r site.PortRange) string {
+	if r.First == r.Last {
+		return strconv.Itoa(int(r.First))
+	}
+	return fmt.Sprintf("%d-%d", r.First, r.Last)
+}
+
+func duration(shortest, longest time.Duration) kind[time.Duration] {
+	return scalar(shape{scalar: "duration"}, func(text string) (time.Duration, error) { return parseDuration(text, shortest, longest) })
+}
+
+var (
+	bareNumber = regexp.MustCompile(`^\d+(\.\d+)?$`)
+	unitSpace  = regexp.MustCompile(`(\d) ([a-z])|([a-z]) (\d)`)
+	longUnit   = regexp.MustCompile(`(\d)(?:(s)ec(?:ond)?|(m)in(?:ute)?|(h)(?:ou)?r)s?`)
+)
+
+// parseDuration takes Go's notation, spelt-out units, and a bare number as seconds.
+func parseDuration(text string, shortest, longest time.Duration) (time.Duration, error) {
+	text = longUnit.ReplaceAllString(unitSpace.ReplaceAllString(strings.ToLower(text), "$1$2$3$4"), "$1$2$3$4")
+	if bareNumber.MatchString(text) {
+		text += "s"
+	}
+	d, err := time.ParseDuration(text)
+	switch {
+	case err != nil:
+		return 0, errors.New("is not a duration such as 500ms, 30s or 2m")
+	case d < shortest || d > longest:
+		return 0, fmt.Errorf("is out of range; use %v to %v", shortest, longest)
+	}
+	return d, nil
+}
+
+func isNone(text string) bool { return strings.EqualFold(text, "none") }
