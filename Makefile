@@ -1,0 +1,87 @@
+# Each target installs what it needs. docs/development.md describes them.
+
+KERNEL ?= 6.1
+PKG ?= ./...
+TIMEOUT ?= 15m
+
+# Debian packages, and conda-forge packages as NAME or NAME=VERSION, by use.
+DEMO_DEBIAN = iproute2 iptables ethtool kmod
+GUEST_DEBIAN = qemu-system-x86 busybox-static kmod xz-utils
+TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 conntrack curl ipvsadm nftables procps tcpdump
+TEST_CONDA =
+LINT_CONDA = golangci-lint=2.12.2
+GENERATE_DEBIAN = clang-16 llvm-16 libbpf-dev linux-libc-dev git
+
+SHELL = /bin/bash
+.SHELLFLAGS = -euo pipefail -c
+MAKEFLAGS += --no-print-directory
+# Two installs at once would fight over dpkg's lock.
+.NOTPARALLEL:
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
+export CGO_ENABLED = 0
+export BPF2GO_CC = clang-16
+export BPF2GO_STRIP = llvm-strip-16
+
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH")
+LABRUN = "$(CURDIR)/.tools/labrun" -kernel $(KERNEL)
+# A pattern from the command line as one shell word, with its dollar signs intact.
+pattern = '$(subst ','\'',$(or $(value $(1)),$(2)))'
+
+.PHONY: build test guest-test guest-run bench demo lint generate check-generated clean go labrun test-tools
+
+build: go
+	go build -o bin/fairlead ./cmd/fairlead
+
+test: test-tools labrun
+	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) test $(PKG)
+
+guest-test: test-tools labrun
+	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) guest-test $(PKG)
+
+guest-run: labrun
+	@scripts/install debian $(GUEST_DEBIAN)
+	@$(LABRUN) guest sh -c $(call pattern,CMD,uname -a)
+
+bench: test-tools labrun
+	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) bench $(PKG)
+
+ifeq ($(GUEST),1)
+demo: build labrun
+	@scripts/install debian $(DEMO_DEBIAN) $(GUEST_DEBIAN)
+	@$(LABRUN) guest bin/fairlead demo --engines ipvs,xdp $(ARGS)
+else
+demo: build
+	@scripts/install debian $(DEMO_DEBIAN)
+	@$(SUDO) bin/fairlead demo $(ARGS)
+endif
+
+# golangci-lint checks gofmt too.
+lint: go
+	@scripts/install conda $(LINT_CONDA)
+	golangci-lint run --allow-serial-runners $(PKG)
+	go vet $(PKG)
+	GOARCH=arm64 go vet $(PKG)
+	GOARCH=arm64 go build -o /dev/null $(PKG)
+
+generate: go
+	@scripts/install debian $(GENERATE_DEBIAN)
+	go generate ./...
+	go mod tidy
+
+check-generated:
+	@scripts/install debian git
+	@scripts/unchanged-by $(MAKE) generate
+
+clean:
+	rm -rf bin .tools
+
+go:
+	@scripts/install go
+
+labrun: go
+	@go build -o .tools/labrun ./internal/lab/labrun
+
+test-tools:
+	@scripts/install debian $(TEST_DEBIAN)
+	@scripts/install conda $(TEST_CONDA)

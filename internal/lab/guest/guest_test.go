@@ -1,0 +1,98 @@
+package guest
+
+import (
+	"io"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestRelayPassesOutputUnchangedAndReturnsStatus(t *testing.T) {
+	m := newMarkers()
+	output := "a\x00\r\n\x1e\x1e" + m.finished[:9] + strings.Repeat("x", 10_000) + m.finished[:len(m.finished)-1]
+	stream := "noise" + m.started + output + m.finished + "130\n"
+	for name, port := range map[string]io.Reader{
+		"at once":      strings.NewReader(stream),
+		"byte by byte": iotest.OneByteReader(strings.NewReader(stream)),
+	} {
+		var got strings.Builder
+		starts := 0
+		status, err := m.relay(&got, port, func() { starts++ })
+		if err != nil || status != 130 || starts != 1 || got.String() != output {
+			t.Errorf("%s: status %d, error %v, %d starts, output %q", name, status, err, starts, got.String())
+		}
+	}
+}
+
+func TestRelayFailsWithoutStatus(t *testing.T) {
+	m := newMarkers()
+	for _, stream := range []string{"", m.started + "PASS\n", m.started + m.finished} {
+		if status, err := m.relay(io.Discard, strings.NewReader(stream), func() {}); err == nil {
+			t.Errorf("%q gave status %d, want an error", stream, status)
+		}
+	}
+}
+
+func TestQuotedWordsSurviveTheShell(t *testing.T) {
+	words := []string{"", "a b", "it's", `"$HOME" \n`, "`true`; *", "two\nlines"}
+	out, err := exec.Command("sh", "-c", `printf '%s\0' `+Quote(words...)).Output()
+	if want := strings.Join(words, "\x00") + "\x00"; err != nil || string(out) != want {
+		t.Errorf("got %q, %v; want %q", out, err, want)
+	}
+}
+
+func TestModulesLoadOnceInOrder(t *testing.T) {
+	got := loadOrder("insmod /m/ring.ko \ninsmod /m/pci.ko \nbuiltin virtio\ninsmod /m/ring.ko \ninsmod /m/9p.ko.xz \n")
+	if want := []string{"/m/ring.ko", "/m/pci.ko", "/m/9p.ko.xz"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestUnknownKernelIsRefusedWithTheChoices(t *testing.T) {
+	if _, err := Fetch(t.Context(), "5.4", io.Discard); err == nil || !strings.Contains(err.Error(), "6.1 or 6.12") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestGuestHasNoNetworkCard(t *testing.T) {
+	Need(t)
+	links, err := os.ReadDir("/sys/class/net")
+	if err != nil || len(links) == 0 {
+		t.Fatalf("found %d links: %v", len(links), err)
+	}
+	for _, link := range links {
+		if _, err := os.Stat("/sys/class/net/" + link.Name() + "/device"); err == nil {
+			t.Errorf("%s is a device", link.Name())
+		}
+	}
+}
+
+func TestGuestWritesStayInMemory(t *testing.T) {
+	Need(t)
+	var root unix.Statfs_t
+	if err := unix.Statfs(".", &root); err != nil || root.Type != unix.OVERLAYFS_SUPER_MAGIC {
+		t.Fatalf("the working directory is on a file system of type %#x: %v", root.Type, err)
+	}
+	if err := os.WriteFile("written-in-guest", nil, 0o600); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestGuestLoadsModulesOnDemand(t *testing.T) {
+	Need(t)
+	const script = `
+		ip link add b0 type bond
+		ip link add link b0 name v0 type vlan id 7
+		ip link add d0 type dummy
+		tc qdisc add dev d0 clsact
+		iptables-nft -A INPUT -m conntrack --ctstate INVALID -m comment --comment x -j DROP
+		ip6tables-legacy -t mangle -A PREROUTING -j MARK --set-mark 1`
+	if out, err := exec.Command("unshare", "--net", "sh", "-exc", script).CombinedOutput(); err != nil {
+		t.Errorf("%v:\n%s", err, out)
+	}
+}

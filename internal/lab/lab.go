@@ -1,0 +1,195 @@
+// Package lab builds a whole site out of network namespaces, and runs real
+// fairlead processes in it. Tests and the demo share it.
+//
+//	                         ┌─ net0  198.51.100.0/26    balancers, conductor
+//	client ───────── router ─┼─ net1  198.51.100.64/26   backends
+//	203.0.113.2              └─ net2  198.51.100.128/26  backends
+//
+// Every host also has an IPv6 address, and none has a route out of the lab.
+// A Lab is for one goroutine to change; its traffic and servers run on others.
+package lab
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"fairlead/internal/lab/netns"
+	"fairlead/internal/site"
+)
+
+// Addresses for services. The rest of 192.0.2.0/24 and 2001:db8:f::/64 is free too.
+var (
+	VIP4 = netip.MustParseAddr("192.0.2.10")
+	VIP6 = netip.MustParseAddr("2001:db8:f::10")
+)
+
+// Options are a lab's settings. Only Fairlead is required.
+type Options struct {
+	// Fairlead is the path of the program under test.
+	Fairlead string
+	// BIRD is the path of the bird that the router runs. Without it, the
+	// router speaks BGP from inside this process.
+	BIRD string
+	// HoldTime is BGP's, in whole seconds. The default of 60 s outlasts the
+	// stalls of a busy machine.
+	HoldTime time.Duration
+	// MTU is that of the site's own links. The default of 1600 leaves room for
+	// any tunnel around a full packet from the client, whose default is 1500.
+	MTU, ClientMTU int
+	// Standalone gives every agent the services file, in place of a conductor.
+	Standalone bool
+}
+
+// Lab is a site. It starts as a client, a router and a stopped conductor.
+type Lab struct {
+	// Dir holds every host's configuration, state and log.
+	Dir    string
+	Client *Client
+	Router *Router
+	// Conductor is nil in a standalone site.
+	Conductor *Host
+	// Hosts are in the order in which they were added, the conductor's too.
+	Hosts []*Host
+
+	options  Options
+	services []Service
+	undo     []func()
+}
+
+// New builds an empty site. It needs root.
+func New(options Options) (*Lab, error) {
+	options.HoldTime = cmp.Or(options.HoldTime, time.Minute)
+	options.MTU = cmp.Or(options.MTU, 1600)
+	options.ClientMTU = cmp.Or(options.ClientMTU, 1500)
+	// The name is short because a socket's path must fit in 108 bytes.
+	dir, err := os.MkdirTemp("", "fairlead-lab-")
+	if err != nil {
+		return nil, err
+	}
+	l := &Lab{Dir: dir, options: options}
+	if err := l.build(); err != nil {
+		return nil, errors.Join(err, l.Close())
+	}
+	return l, nil
+}
+
+func (l *Lab) build() (err error) {
+	if err := l.writeFile("token", rand.Text()+"\n"); err != nil {
+		return err
+	}
+	if l.Router, err = newRouter(l); err != nil {
+		return fmt.Errorf("router: %w", err)
+	}
+	if l.Client, err = newClient(l); err != nil {
+		return fmt.Errorf("client: %w", err)
+	}
+	if !l.options.Standalone {
+		l.Conductor, err = l.AddHost(HostSpec{Name: "conductor"})
+	}
+	return err
+}
+
+func (l *Lab) newNamespace() (*netns.Namespace, error) {
+	n, err := netns.New()
+	if err == nil {
+		l.undo = append(l.undo, n.Close)
+	}
+	return n, err
+}
+
+// Close kills every process, and removes the namespaces and Dir.
+func (l *Lab) Close() error {
+	for _, undo := range slices.Backward(l.undo) {
+		undo()
+	}
+	l.undo = nil
+	return os.RemoveAll(l.Dir)
+}
+
+// Host finds a host by name, or returns nil.
+func (l *Lab) Host(name string) *Host {
+	return l.find(func(h *Host) bool { return h.Name == name })
+}
+
+func (l *Lab) find(match func(*Host) bool) *Host {
+	if i := slices.IndexFunc(l.Hosts, match); i >= 0 {
+		return l.Hosts[i]
+	}
+	return nil
+}
+
+func (l *Lab) withRole(role site.Role) []*Host {
+	return slices.DeleteFunc(slices.Clone(l.Hosts), func(h *Host) bool { return !h.Is(role) })
+}
+
+// Balancers returns the hosts with that role.
+func (l *Lab) Balancers() []*Host { return l.withRole(site.Balancer) }
+
+// Backends returns the hosts with that role, stock ones included.
+func (l *Lab) Backends() []*Host { return l.withRole(site.Backend) }
+
+// Start starts every host's daemon that is not running, and sets up the stock
+// backends. WaitReady tells when the site serves.
+func (l *Lab) Start(ctx context.Context) error {
+	for _, h := range l.Hosts {
+		if h.Running() {
+			continue
+		}
+		if err := h.Start(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Logs returns what each process has printed, for a report of a failure.
+func (l *Lab) Logs() string {
+	const keep = 8 << 10
+	paths, _ := filepath.Glob(filepath.Join(l.Dir, "*.log")) // the pattern is valid
+	var all string
+	for _, path := range paths {
+		log := readLog(path)
+		if len(log) > keep {
+			log = "[...]" + log[len(log)-keep:]
+		}
+		all += fmt.Sprintf("── %s ──\n%s", filepath.Base(path), log)
+	}
+	return all
+}
+
+func readLog(path string) string {
+	log, err := os.ReadFile(path)
+	if err != nil {
+		return err.Error() + "\n"
+	}
+	return string(log)
+}
+
+// Await polls check until it returns nil. If ctx ends first, the error says
+// what check last complained of. A daemon that ends unasked ends the wait too.
+func (l *Lab) Await(ctx context.Context, check func() error) error {
+	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		err := check()
+		if err == nil {
+			return nil
+		}
+		if h := l.find((*Host).crashed); h != nil {
+			return fmt.Errorf("%w: the daemon on %s has ended: %w", err, h.Name, cmp.Or(h.daemon.Wait(), errCleanExit))
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", err, context.Cause(ctx))
+		case <-time.After(pause):
+		}
+	}
+}
+
+var errCleanExit = errors.New("exit status 0")

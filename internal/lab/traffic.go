@@ -1,0 +1,254 @@
+package lab
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fairlead/internal/site"
+)
+
+// Load describes TCP traffic to the EchoPort of a service.
+type Load struct {
+	// VIPs are used in turn. The default is VIP4 and VIP6.
+	VIPs []netip.Addr
+	// Busy connections make an exchange every Interval (100 ms by default).
+	// Idle ones are silent between checks.
+	Busy, Idle int
+	Interval   time.Duration
+	// Size is the bytes in an exchange, 256 by default.
+	Size int
+	// NewEvery, if set, is the pause between short connections, which go on
+	// opening one after the other.
+	NewEvery time.Duration
+	// Timeout is the silence after which a connection counts as broken or
+	// refused. The default of 60 s allows for a busy machine.
+	Timeout time.Duration
+}
+
+// ConnReport is the state of one long-lived connection.
+type ConnReport struct {
+	Flow    site.Flow
+	Backend string
+	// Waiting is for how long its current exchange has gone unanswered.
+	Waiting time.Duration
+	// LongestPause is the longest that any answered exchange took.
+	LongestPause time.Duration
+	// Err is why it broke: a reset, a wrong byte, or silence.
+	Err error
+}
+
+// Report is what traffic has seen so far.
+type Report struct {
+	Conns []ConnReport
+	// Broken counts the long-lived connections that failed.
+	Broken int
+	// Opened and Refused count the short connections that worked and failed.
+	Opened, Refused int
+	Exchanges       int
+	LongestPause    time.Duration
+	// ByBackend counts the long-lived connections that are alive, and
+	// OpenedByBackend the short ones that worked.
+	ByBackend, OpenedByBackend map[string]int
+	// FirstFailure is the earliest reason for Broken or Refused.
+	FirstFailure error
+}
+
+// Err is nil if no connection was broken or refused.
+func (r Report) Err() error {
+	if r.FirstFailure == nil {
+		return nil
+	}
+	return fmt.Errorf("%d of %d connections broken, %d of %d new ones refused; the first: %w",
+		r.Broken, len(r.Conns), r.Refused, r.Opened+r.Refused, r.FirstFailure)
+}
+
+// Traffic is a Load that is running.
+type Traffic struct {
+	load    Load
+	client  *Client
+	streams []*stream
+	// aborted ends exchanges; finishing only keeps new ones from starting.
+	aborted, finishing context.Context
+	abort, finish      context.CancelFunc
+	workers            sync.WaitGroup
+
+	mu           sync.Mutex
+	opened       map[string]int
+	refused      int
+	exchanges    int
+	firstFailure error
+}
+
+type stream struct {
+	turn sync.Mutex // held for an exchange
+	conn *Conn
+	// These are guarded by Traffic.mu.
+	report ConnReport
+	sentAt time.Time
+}
+
+// StartTraffic returns once all long-lived connections are open. The traffic
+// runs until Finish, the end of ctx, or the lab's Close.
+func (l *Lab) StartTraffic(ctx context.Context, load Load) (*Traffic, error) {
+	load.Interval = cmp.Or(load.Interval, 100*time.Millisecond)
+	load.Size = cmp.Or(load.Size, 256)
+	load.Timeout = cmp.Or(load.Timeout, time.Minute)
+	if load.VIPs == nil {
+		load.VIPs = []netip.Addr{VIP4, VIP6}
+	}
+	t := &Traffic{load: load, client: l.Client, streams: make([]*stream, load.Busy+load.Idle), opened: map[string]int{}}
+	t.aborted, t.abort = context.WithCancel(ctx)
+	t.finishing, t.finish = context.WithCancel(t.aborted)
+	if err := t.connect(); err != nil {
+		t.close()
+		return nil, err
+	}
+	l.undo = append(l.undo, t.close)
+	for _, s := range t.streams[:load.Busy] {
+		t.workers.Go(func() { t.every(load.Interval, func() { t.exchange(s) }) })
+	}
+	if load.NewEvery > 0 {
+		t.workers.Go(func() { t.every(load.NewEvery, t.openShort) })
+	}
+	return t, nil
+}
+
+func (t *Traffic) connect() error {
+	group, ctx := errgroup.WithContext(t.aborted)
+	group.SetLimit(16) // a dial holds a thread
+	for i := range t.streams {
+		group.Go(func() error {
+			ctx, cancel := context.WithTimeout(ctx, t.load.Timeout)
+			defer cancel()
+			conn, err := t.client.Dial(ctx, site.TCP, t.load.VIPs[i%len(t.load.VIPs)], 0)
+			if err != nil {
+				return fmt.Errorf("open connection %d of %d: %w", i+1, len(t.streams), err)
+			}
+			t.streams[i] = &stream{conn: conn, report: ConnReport{Flow: conn.Flow, Backend: conn.Answer.Backend}}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+// every repeats f, after a random start that keeps workers out of step.
+func (t *Traffic) every(interval time.Duration, f func()) {
+	for timer := time.NewTimer(rand.N(interval)); ; timer.Reset(interval) {
+		select {
+		case <-t.finishing.Done():
+			return
+		case <-timer.C:
+			f()
+		}
+	}
+}
+
+func (t *Traffic) locked(f func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f()
+}
+
+func (t *Traffic) exchange(s *stream) {
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	if s.report.Err != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(t.aborted, t.load.Timeout)
+	defer cancel()
+	t.locked(func() { s.sentAt = time.Now() })
+	err := s.conn.Exchange(ctx, t.load.Size)
+	t.locked(func() {
+		if err != nil {
+			s.report.Err = fmt.Errorf("on backend %s: %w", s.report.Backend, err)
+			t.firstFailure = cmp.Or(t.firstFailure, s.report.Err)
+		} else {
+			s.report.LongestPause = max(s.report.LongestPause, time.Since(s.sentAt))
+			t.exchanges++
+		}
+		s.sentAt = time.Time{}
+	})
+}
+
+func (t *Traffic) openShort() {
+	ctx, cancel := context.WithTimeout(t.aborted, t.load.Timeout)
+	defer cancel()
+	answer, err := t.client.Ask(ctx, site.TCP, t.load.VIPs[rand.N(len(t.load.VIPs))], t.load.Size)
+	t.locked(func() {
+		if err != nil {
+			t.refused++
+			t.firstFailure = cmp.Or(t.firstFailure, err)
+		} else {
+			t.opened[answer.Backend]++
+		}
+	})
+}
+
+// Report returns the state of things, without sending anything.
+func (t *Traffic) Report() Report {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	r := Report{
+		Refused: t.refused, Exchanges: t.exchanges, FirstFailure: t.firstFailure,
+		ByBackend: map[string]int{}, OpenedByBackend: map[string]int{},
+	}
+	for backend, n := range t.opened {
+		r.OpenedByBackend[backend] = n
+		r.Opened += n
+	}
+	for _, s := range t.streams {
+		conn := s.report
+		if !s.sentAt.IsZero() {
+			conn.Waiting = time.Since(s.sentAt)
+		}
+		if conn.Err != nil {
+			r.Broken++
+		} else {
+			r.ByBackend[conn.Backend]++
+		}
+		r.LongestPause = max(r.LongestPause, conn.LongestPause)
+		r.Conns = append(r.Conns, conn)
+	}
+	return r
+}
+
+// Check makes one exchange on every long-lived connection, idle ones too, and
+// reports when each has been answered or has broken.
+func (t *Traffic) Check() Report {
+	// Thousands at once would overflow a veth's queue, and so measure the lab.
+	for batch := range slices.Chunk(t.streams, 128) {
+		var exchanges sync.WaitGroup
+		for _, s := range batch {
+			exchanges.Go(func() { t.exchange(s) })
+		}
+		exchanges.Wait()
+	}
+	return t.Report()
+}
+
+// Finish lets exchanges under way end, makes a last Check, and closes all.
+func (t *Traffic) Finish() Report {
+	defer t.close()
+	t.finish()
+	t.workers.Wait()
+	return t.Check()
+}
+
+func (t *Traffic) close() {
+	t.abort()
+	t.workers.Wait()
+	for _, s := range t.streams {
+		if s != nil {
+			s.conn.Close()
+		}
+	}
+}
