@@ -1,0 +1,129 @@
+package bgp
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+)
+
+// addressesTowards lists the addresses of the interface that leads to the peer.
+func addressesTowards(p Peer) ([]netip.Prefix, error) {
+	link, err := linkTowards(p)
+	if err != nil {
+		return nil, fmt.Errorf("find the interface towards %v: %w", p.Address, err)
+	}
+	list, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	for tries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && tries < 5; tries++ {
+		list, err = netlink.AddrList(link, netlink.FAMILY_ALL)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
+	}
+	var addresses []netip.Prefix
+	for _, a := range list {
+		// IFA_F_SECONDARY is also IPv6's IFA_F_TEMPORARY: neither kind is there to stay.
+		const unfit = unix.IFA_F_DADFAILED | unix.IFA_F_DEPRECATED | unix.IFA_F_SECONDARY
+		if prefix, ok := netipx.FromStdIPNet(a.IPNet); ok && a.Flags&unfit == 0 {
+			addresses = append(addresses, prefix)
+		}
+	}
+	return addresses, nil
+}
+
+func linkTowards(p Peer) (netlink.Link, error) {
+	if zone := p.Address.Zone(); zone != "" {
+		return netlink.LinkByName(zone)
+	}
+	routes, err := netlink.RouteGetWithOptions(p.Address.AsSlice(), &netlink.RouteGetOptions{SrcAddr: net.IP(p.Source.AsSlice())})
+	if err != nil {
+		return nil, err
+	}
+	if len(routes) == 0 {
+		return nil, unix.ENETUNREACH
+	}
+	return netlink.LinkByIndex(routes[0].LinkIndex)
+}
+
+// pickAddress returns the address that best stands for this host in a family, or
+// the zero Addr. A VIP never does: every balancer has it.
+func pickAddress(addresses []netip.Prefix, family Family, routes routeSet) netip.Addr {
+	var lone netip.Addr
+	for _, p := range addresses {
+		switch a := p.Addr(); {
+		case familyOf(a) != family || !a.IsGlobalUnicast() || routes.cover(a):
+		case !p.IsSingleIP():
+			return a // the router is more likely to reach one on a subnet
+		case !lone.IsValid():
+			lone = a
+		}
+	}
+	return lone
+}
+
+func (r routeSet) cover(a netip.Addr) bool {
+	for prefix := range r {
+		if prefix.Contains(a) {
+			return true
+		}
+	}
+	return false
+}
+
+// nextHops has an entry for each family that can be announced.
+type nextHops map[Family]netip.Addr
+
+// chooseNextHops gives the unspecified address where the session's own will do,
+// which GoBGP fills in once it is connected.
+func chooseNextHops(p Peer, addresses []netip.Prefix, routes routeSet) nextHops {
+	hops := nextHops{}
+	for _, family := range families {
+		if a := pickAddress(addresses, family, routes); a.IsValid() {
+			hops[family] = a
+		}
+	}
+	switch {
+	case p.Address.Is4():
+		hops[IPv4] = netip.IPv4Unspecified()
+	case p.Address.Zone() == "":
+		hops[IPv6] = netip.IPv6Unspecified()
+	case !hops[IPv6].IsValid():
+		// GoBGP cannot fill in an address that has a zone.
+		if i := slices.IndexFunc(addresses, func(a netip.Prefix) bool { return a.Addr().Is6() && a.Addr().IsLinkLocalUnicast() }); i >= 0 {
+			hops[IPv6] = addresses[i].Addr()
+		}
+	}
+	for _, hop := range p.NextHops {
+		hops[familyOf(hop)] = hop.WithZone("")
+	}
+	return hops
+}
+
+// deriveRouterID finds an identifier that is this host's alone and survives a restart.
+func deriveRouterID(peers []Peer, routes routeSet) netip.Addr {
+	seed, _ := os.Hostname() // without it the addresses still tell hosts apart
+	for _, p := range peers {
+		if p.Source.Is4() {
+			return p.Source
+		}
+		addresses, _ := addressesTowards(p) // an unreachable peer has nothing to add
+		if a := pickAddress(addresses, IPv4, routes); a.IsValid() {
+			return a
+		}
+		if a := pickAddress(addresses, IPv6, routes); a.IsValid() {
+			seed += " " + a.String()
+		} else {
+			seed += fmt.Sprint(" ", p.Source, addresses)
+		}
+	}
+	sum := sha256.Sum256([]byte(seed))
+	// Some routers refuse an identifier that could not be a unicast address.
+	return netip.AddrFrom4([4]byte{1 + sum[0]%126, sum[1], sum[2], sum[3]})
+}

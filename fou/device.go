@@ -1,0 +1,137 @@
+package fou
+
+import (
+	"crypto/sha256"
+	"encoding/base32"
+	"net"
+	"net/netip"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"fairlead/internal/rtnl"
+)
+
+const (
+	// deviceGroup marks our devices. Unlike an alias, a group is set in the request that creates the device.
+	deviceGroup = 0x464c46
+	outerTTL    = 64
+
+	encapFOU       = 1 // TUNNEL_ENCAP_FOU
+	encapChecksum6 = 2 // TUNNEL_ENCAP_FLAG_CSUM6
+
+	overhead4 = 20 + 8
+	overhead6 = 40 + 8
+	// minMTU is IPv6's minimum. Below it the kernel takes IPv6 off a device.
+	minMTU = 1280
+	// maxMTU is within what every kind of tunnel accepts.
+	maxMTU = 65000
+)
+
+// tunnel is the part of a device that cannot change without making it anew.
+type tunnel struct {
+	kind          string
+	local, remote netip.Addr
+	link          int
+	protocol, ttl uint8
+	encap         encap
+}
+
+type encap struct{ kind, flags, sourcePort, port uint16 }
+
+func deviceName(r Route) string {
+	name := DevicePrefix + "6"
+	if r.Alias.Is4() {
+		name = DevicePrefix + "4"
+	}
+	if r.Backend.Is4() {
+		return name
+	}
+	sum := sha256.Sum256(r.Backend.AsSlice())
+	return name + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])[:unix.IFNAMSIZ-1-len(name)])
+}
+
+func (s State) tunnel(r Route) tunnel {
+	// Source port 0 asks for one from the flow's hash.
+	t := tunnel{local: s.source(r.Backend), ttl: outerTTL, encap: encap{kind: encapFOU, port: s.port(r.Alias)}}
+	t.kind, t.protocol = "sit", unix.IPPROTO_IPV6
+	if r.Alias.Is4() {
+		t.kind, t.protocol = "ipip", unix.IPPROTO_IPIP
+	}
+	if r.Backend.Is6() {
+		t.kind, t.remote, t.encap.flags = "ip6tnl", r.Backend, encapChecksum6
+		if r.Alias.Is4() {
+			// A device has one port, so a backend needs two, and the kernel refuses two with the same ends and link.
+			// For IPv6 with a fixed source the link is only a hint to the route lookup, and lo matches no route.
+			t.link = rtnl.Loopback
+		}
+	}
+	return t
+}
+
+// innerMTU is the largest packet that fits an underlay of the given MTU once it is wrapped.
+func innerMTU(r Route, underlay int) int {
+	mtu := underlay - overhead6
+	if r.Backend.Is4() {
+		mtu = underlay - overhead4
+	}
+	if r.Alias.Is6() {
+		mtu = max(mtu, minMTU)
+	}
+	return min(mtu, maxMTU)
+}
+
+func (t tunnel) device(name string, mtu int) netlink.Link {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU, attrs.Group, attrs.Flags = name, mtu, deviceGroup, net.FlagUp
+	e := t.encap
+	switch t.kind {
+	case "ipip":
+		return &netlink.Iptun{
+			LinkAttrs: attrs, Local: t.local.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
+			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
+		}
+	case "sit":
+		return &netlink.Sittun{
+			LinkAttrs: attrs, Local: t.local.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
+			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
+		}
+	default:
+		return &netlink.Ip6tnl{
+			LinkAttrs: attrs, Local: t.local.AsSlice(), Remote: t.remote.AsSlice(), Ttl: t.ttl, Proto: t.protocol,
+			Link:      uint32(t.link),
+			Flags:     uint32(netlink.IP6_TNL_F_IGN_ENCAP_LIMIT),
+			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
+		}
+	}
+}
+
+func readTunnel(link netlink.Link) tunnel {
+	t := tunnel{kind: link.Type(), link: link.Attrs().ParentIndex}
+	switch l := link.(type) {
+	case *netlink.Iptun:
+		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
+	case *netlink.Sittun:
+		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
+	case *netlink.Ip6tnl:
+		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
+	}
+	return t
+}
+
+// address converts ip, taking "any" as no address.
+func address(ip net.IP) netip.Addr {
+	if a, ok := netipx.FromStdIP(ip); ok && !a.IsUnspecified() {
+		return a
+	}
+	return netip.Addr{}
+}
+
+func ours(link netlink.Link) bool {
+	return link.Attrs().Group == deviceGroup && strings.HasPrefix(link.Attrs().Name, DevicePrefix)
+}

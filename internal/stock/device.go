@@ -1,0 +1,160 @@
+package stock
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"fairlead/internal/site"
+	"fairlead/internal/sysctl"
+)
+
+// Our devices have both this prefix and this group. The kernel's fallback devices (tunl0 and its kin) would
+// serve too, but they are shared, so what we changed there could not be told from the operator's settings.
+const (
+	devicePrefix = "flrx"
+	deviceGroup  = 0x464c52
+)
+
+// anchor goes on each device that receives IPv4. The loose reverse-path filter fails every packet on a device with no
+// address; with one it passes them, and being the highest value it overrides a strict filter on "all", which can then
+// stay as the operator set it. The address has host scope, so it is never a source.
+var anchor = netip.MustParseAddr("127.70.76.1")
+
+// device unwraps the tunnel packets sent to one address, whoever sent them.
+type device struct {
+	name, kind     string
+	local          netip.Addr
+	ports          site.TunnelPorts
+	inner4, inner6 bool
+}
+
+func (p Plan) devices() []device {
+	vips := p.VIPs()
+	inner4 := slices.ContainsFunc(vips, func(v netip.Prefix) bool { return v.Addr().Is4() })
+	inner6 := slices.ContainsFunc(vips, func(v netip.Prefix) bool { return v.Addr().Is6() })
+	var devices []device
+	for i, local := range p.Addresses {
+		add := func(kind string, inner4, inner6 bool) {
+			if inner4 || inner6 {
+				devices = append(devices, device{fmt.Sprintf("%s%d-%s", devicePrefix, i, kind), kind, local, p.Tunnel.Ports, inner4, inner6})
+			}
+		}
+		if local.Is4() {
+			add("ipip", inner4, false)
+			add("sit", false, inner6)
+		} else {
+			add("ip6tnl", inner4, inner6)
+		}
+	}
+	return devices
+}
+
+// aliasFormat records the address and the two FOU ports that feed a device, since a port can carry no mark of its own.
+const aliasFormat = "fairlead %s %d %d"
+
+func (d device) alias() string { return fmt.Sprintf(aliasFormat, d.local, d.ports.FOU4, d.ports.FOU6) }
+
+// portsOf returns the ports that a device's alias records.
+func portsOf(link netlink.Link) []port {
+	var text string
+	var ports site.TunnelPorts
+	if _, err := fmt.Sscanf(link.Attrs().Alias, aliasFormat, &text, &ports.FOU4, &ports.FOU6); err != nil {
+		return nil
+	}
+	local, err := netip.ParseAddr(text)
+	if err != nil {
+		return nil
+	}
+	return portsAt(local, ports)
+}
+
+func (d device) settings() []sysctl.Setting {
+	var settings []sysctl.Setting
+	if d.inner4 {
+		settings = append(settings, sysctl.Exactly("net/ipv4/conf/"+d.name+"/rp_filter", 2))
+	}
+	if d.inner6 {
+		settings = append(settings, sysctl.Exactly("net/ipv6/conf/"+d.name+"/disable_ipv6", 0))
+	}
+	return settings
+}
+
+func (d device) link() netlink.Link {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.Group = d.name, deviceGroup
+	switch d.kind {
+	case "ipip":
+		return &netlink.Iptun{LinkAttrs: attrs, Local: d.local.AsSlice(), Proto: unix.IPPROTO_IPIP}
+	case "sit":
+		return &netlink.Sittun{LinkAttrs: attrs, Local: d.local.AsSlice(), Proto: unix.IPPROTO_IPV6}
+	default:
+		return &netlink.Ip6tnl{LinkAttrs: attrs, Local: d.local.AsSlice()} // Protocol 0 takes both families.
+	}
+}
+
+func (d device) matches(link netlink.Link) bool {
+	return link.Attrs().Name == d.name && link.Attrs().Alias == d.alias()
+}
+
+func ours(link netlink.Link) bool {
+	return link.Attrs().Group == deviceGroup && strings.HasPrefix(link.Attrs().Name, devicePrefix)
+}
+
+// foreignTunnel returns the name of a tunnel of the operator's that is in use, if there is one.
+func foreignTunnel(links []netlink.Link) string {
+	for _, link := range links {
+		if slices.Contains(tunnelKinds, link.Type()) && link.Attrs().Flags&net.FlagUp != 0 && !ours(link) {
+			return link.Attrs().Name
+		}
+	}
+	return ""
+}
+
+var tunnelKinds = []string{"ipip", "sit", "ip6tnl"}
+
+func (s *session) ensureDevice(d device, have []netlink.Link) error {
+	var link netlink.Link
+	if i := slices.IndexFunc(have, d.matches); i >= 0 {
+		link = have[i]
+	} else {
+		link = d.link()
+		err := s.count(netlink.LinkAdd(link))
+		if errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("another tunnel has this name or receives at %s; if this host is a balancer, "+
+				"give its agent the backend role instead: %w", d.local, err)
+		}
+		if err != nil {
+			return err
+		}
+		if err := s.count(netlink.LinkSetAlias(link, d.alias())); err != nil {
+			return err
+		}
+	}
+	// The settings vanish with the device, so there is nothing to remember.
+	settings := sysctl.New("", "")
+	err := settings.Apply(d.settings())
+	s.changes += settings.Writes()
+	if err == nil && d.inner4 {
+		err = s.ensureAnchor(link)
+	}
+	if err == nil && link.Attrs().Flags&net.FlagUp == 0 {
+		err = s.count(netlink.LinkSetUp(link))
+	}
+	return err
+}
+
+func (s *session) ensureAnchor(link netlink.Link) error {
+	err := s.count(netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.AddrIPNet(anchor), Scope: unix.RT_SCOPE_HOST}))
+	if errors.Is(err, unix.EEXIST) {
+		return nil
+	}
+	return err
+}

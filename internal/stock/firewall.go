@@ -1,0 +1,109 @@
+package stock
+
+import (
+	"fmt"
+	"net/netip"
+	"strconv"
+
+	"fairlead/iptables"
+)
+
+const (
+	firewallOwner = "stock"
+	chainName     = "in"
+)
+
+var families = []iptables.Family{iptables.IPv4, iptables.IPv6}
+
+func family(a netip.Addr) iptables.Family {
+	if a.Is4() {
+		return iptables.IPv4
+	}
+	return iptables.IPv6
+}
+
+// icmpErrors are the errors that balancers pass on, and that path MTU discovery needs.
+var icmpErrors = map[iptables.Family][]iptables.Rule{
+	iptables.IPv4: {
+		{"-p", "icmp", "--icmp-type", "destination-unreachable"},
+		{"-p", "icmp", "--icmp-type", "time-exceeded"},
+	},
+	iptables.IPv6: {
+		{"-p", "icmpv6", "--icmpv6-type", "destination-unreachable"},
+		{"-p", "icmpv6", "--icmpv6-type", "packet-too-big"},
+		{"-p", "icmpv6", "--icmpv6-type", "time-exceeded"},
+	},
+}
+
+// chains returns the firewall of each family that needs one.
+func (p Plan) chains(dropBare bool) []iptables.Chain {
+	var chains []iptables.Chain
+	for _, f := range families {
+		rules := p.rules(f)
+		if dropBare {
+			rules = append(rules, p.bareRules(f)...)
+		}
+		if len(rules) > 0 {
+			chains = append(chains, iptables.Chain{
+				Family: f, Table: iptables.Filter, Name: chainName, Hooks: []iptables.Hook{iptables.Input}, Rules: rules,
+			})
+		}
+	}
+	return chains
+}
+
+// rules admit a packet twice, since it passes INPUT wrapped and then unwrapped.
+func (p Plan) rules(f iptables.Family) []iptables.Rule {
+	return append(p.tunnelRules(f), p.serviceRules(f)...)
+}
+
+func (p Plan) tunnelRules(f iptables.Family) []iptables.Rule {
+	var rules []iptables.Rule
+	for _, port := range p.ports() {
+		local := port.at.Addr()
+		if family(local) != f || len(p.Tunnel.Sources) == 0 {
+			continue
+		}
+		number := strconv.Itoa(int(port.at.Port()))
+		for _, source := range p.sources(local) {
+			rules = append(rules, iptables.Rule{"-s", source.String(), "-d", local.String(), "-p", "udp", "--dport", number, "-j", "ACCEPT"})
+		}
+		rules = append(rules, iptables.Rule{"-d", local.String(), "-p", "udp", "--dport", number, "-j", "DROP"})
+	}
+	return rules
+}
+
+func (p Plan) serviceRules(f iptables.Family) []iptables.Rule {
+	var rules []iptables.Rule
+	accept := func(vip netip.Prefix, match ...string) {
+		if family(vip.Addr()) == f {
+			rule := append(iptables.Rule{"-i", devicePrefix + "+", "-d", vip.String()}, match...)
+			rules = append(rules, append(rule, "-j", "ACCEPT"))
+		}
+	}
+	for _, s := range p.Services {
+		for _, vip := range s.Addresses {
+			for _, ports := range s.Ports {
+				accept(vip, "-p", string(s.Protocol), "--dport", fmt.Sprintf("%d:%d", ports.First, ports.Last))
+			}
+		}
+	}
+	for _, vip := range p.VIPs() {
+		for _, match := range icmpErrors[f] {
+			accept(vip, match...)
+		}
+	}
+	return rules
+}
+
+// bareRules drop IP-in-IP with no UDP around it. Our devices would unwrap that too, from anyone. FOU is not affected:
+// the kernel strips the UDP header and goes on without passing INPUT again.
+func (p Plan) bareRules(f iptables.Family) []iptables.Rule {
+	var rules []iptables.Rule
+	for _, port := range p.ports() {
+		if local := port.at.Addr(); family(local) == f {
+			rules = append(rules, iptables.Rule{"-d", local.String(), "-p", strconv.Itoa(int(port.protocol)), "-j", "DROP"})
+		}
+	}
+	return rules
+}

@@ -1,0 +1,171 @@
+package ipvs
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"os"
+	"os/exec"
+	"slices"
+	"time"
+
+	"github.com/mqliang/libipvs"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	scheduler = "mh"
+	// flagHashPort is what ipvsadm calls mh-port.
+	flagHashPort = libipvs.IP_VS_SVC_F_SCHED2
+	knownFlags   = flagHashPort | libipvs.IP_VS_SVC_F_ONEPACKET | libipvs.IP_VS_SVC_F_HASHED
+
+	modprobeTimeout = 30 * time.Second
+)
+
+type netlinkKernel struct{ handle libipvs.IPVSHandle }
+
+func openKernel() (kernel, error) {
+	if err := loadScheduler(); err != nil {
+		return nil, fmt.Errorf("%w: the kernel has no IPVS with the mh scheduler (%w); run \"modprobe ip_vs_mh\" on the host, "+
+			"or use a kernel with CONFIG_IP_VS_MH", errors.ErrUnsupported, err)
+	}
+	handle, err := libipvs.NewIPVSHandle(libipvs.IPVSHandleParams{})
+	if err != nil {
+		return nil, fmt.Errorf("open IPVS: %w", err)
+	}
+	if _, err := handle.GetInfo(); err != nil {
+		return nil, fmt.Errorf("open IPVS, which needs CAP_NET_ADMIN: %w", err)
+	}
+	return netlinkKernel{handle}, nil
+}
+
+func loadScheduler() error {
+	if _, err := os.Stat("/sys/module/ip_vs_mh"); err == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), modprobeTimeout)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, "modprobe", "ip_vs_mh").CombinedOutput()
+	if err == nil {
+		return nil
+	}
+	// A built-in scheduler is not in /sys/module, and a container may have no modprobe to vouch for it.
+	if symbols, _ := os.ReadFile("/proc/kallsyms"); bytes.Contains(symbols, []byte(" ip_vs_mh_schedule")) {
+		return nil
+	}
+	if len(out) > 0 {
+		return errors.New(string(bytes.TrimSpace(out)))
+	}
+	return err
+}
+
+func (k netlinkKernel) list(ctx context.Context) (own []ServiceStats, foreign []Foreign, err error) {
+	services, err := k.handle.ListServices()
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, s := range services {
+		if !owned(s.FWMark) {
+			foreign = append(foreign, decodeForeign(s))
+			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, nil, err
+		}
+		destinations, err := k.handle.ListDestinations(s)
+		if err != nil {
+			return nil, nil, err
+		}
+		own = append(own, decodeService(s, destinations))
+	}
+	slices.SortFunc(own, func(a, b ServiceStats) int { return cmp.Compare(a.Mark, b.Mark) })
+	return own, foreign, nil
+}
+
+func decodeForeign(s *libipvs.Service) Foreign {
+	if s.FWMark != 0 {
+		return Foreign{Mark: s.FWMark}
+	}
+	address, _ := netip.AddrFromSlice(s.Address)
+	return Foreign{Address: netip.AddrPortFrom(address, s.Port), Protocol: s.Protocol.String()}
+}
+
+func decodeService(s *libipvs.Service, destinations []*libipvs.Destination) ServiceStats {
+	stats := ServiceStats{
+		Service: Service{
+			Mark:      s.FWMark,
+			IPv6:      s.AddressFamily == unix.AF_INET6,
+			HashPort:  s.Flags.Flags&flagHashPort != 0,
+			OnePacket: s.Flags.Flags&libipvs.IP_VS_SVC_F_ONEPACKET != 0,
+			Altered:   s.SchedName != scheduler || s.Flags.Flags&^knownFlags != 0,
+		},
+		Counters: make(map[netip.Addr]Counters, len(destinations)),
+	}
+	// A dump lists the newest first.
+	for _, d := range slices.Backward(destinations) {
+		if d.Port != 0 || d.FwdMethod != libipvs.IP_VS_CONN_F_DROUTE || d.UThresh != 0 {
+			stats.Altered = true
+		}
+		if d.Port != 0 {
+			continue
+		}
+		address, _ := netip.AddrFromSlice(d.Address)
+		stats.Destinations = append(stats.Destinations, Destination{address, d.Weight})
+		stats.Counters[address] = Counters{
+			Packets: uint64(d.Stats.PacketsIn), Bytes: d.Stats.BytesIn, Active: d.ActiveConns, Inactive: d.InactConns,
+		}
+	}
+	return stats
+}
+
+func (k netlinkKernel) do(c change) error {
+	s := encodeService(c.service)
+	d := &libipvs.Destination{
+		AddressFamily: family(c.destination.Address.Is6()),
+		Address:       c.destination.Address.AsSlice(),
+		FwdMethod:     libipvs.IP_VS_CONN_F_DROUTE,
+		Weight:        c.destination.Weight,
+	}
+	switch c.verb {
+	case addService:
+		return k.handle.NewService(s)
+	case deleteService:
+		return k.handle.DelService(s)
+	case addDestination:
+		return k.handle.NewDestination(s, d)
+	default:
+		return k.handle.DelDestination(s, d)
+	}
+}
+
+func encodeService(s *Service) *libipvs.Service {
+	out := &libipvs.Service{
+		FWMark:        s.Mark,
+		AddressFamily: family(s.IPv6),
+		SchedName:     scheduler,
+		// The kernel ignores flags outside the mask.
+		Flags:   libipvs.Flags{Mask: math.MaxUint32},
+		Netmask: math.MaxUint32,
+	}
+	if s.IPv6 {
+		out.Netmask = 128
+	}
+	if s.HashPort {
+		out.Flags.Flags |= flagHashPort
+	}
+	if s.OnePacket {
+		out.Flags.Flags |= libipvs.IP_VS_SVC_F_ONEPACKET
+	}
+	return out
+}
+
+func family(ipv6 bool) libipvs.AddressFamily {
+	if ipv6 {
+		return unix.AF_INET6
+	}
+	return unix.AF_INET
+}
