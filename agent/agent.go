@@ -1,0 +1,163 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"time"
+
+	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/follow"
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+)
+
+// tickTime is how often the loop looks at its deadlines and at the BGP sessions.
+const tickTime = 200 * time.Millisecond
+
+// agent is the state of the loop. Other goroutines use only the connection and the follower.
+type agent struct {
+	connection
+	file         string
+	log          *slog.Logger
+	follower     *follow.Follower
+	reloadInside chan struct{}
+
+	cfg       *config.Agent
+	reloadErr error
+
+	// Each is nil on a host without that job.
+	balancer  *dataplane.Balancer
+	backend   *dataplane.Backend
+	announcer *announcer
+
+	target   target
+	outcomes map[string]dataplane.Outcome
+}
+
+func (a *agent) open() (err error) {
+	if slices.Contains(a.cfg.Roles, site.Backend) {
+		if a.backend, err = dataplane.NewBackend(a.cfg, a.log); err != nil {
+			return err
+		}
+	}
+	if !slices.Contains(a.cfg.Roles, site.Balancer) {
+		return nil
+	}
+	if a.balancer, err = dataplane.NewBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
+		return err
+	}
+	a.announcer, err = newAnnouncer(a.cfg.BGP, a.log)
+	return err
+}
+
+func (a *agent) close() (err error) {
+	if a.announcer != nil {
+		err = a.announcer.close()
+	}
+	if a.balancer != nil {
+		err = errors.Join(err, a.balancer.Close())
+	}
+	if a.backend != nil {
+		err = errors.Join(err, a.backend.Close())
+	}
+	return err
+}
+
+func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
+	tick := time.NewTicker(tickTime)
+	defer tick.Stop()
+	syncTimeout := time.After(a.cfg.SyncTimeout)
+	alone := false
+
+	for {
+		view := a.follower.View()
+		// A stored snapshot may be a week old: it may forward what routers still send, but not attract more.
+		a.pass(ctx, view, view.Synced || alone)
+		if ctx.Err() != nil {
+			return
+		}
+		a.follower.Report(a.report(view))
+
+		repair := time.After(a.cfg.RepairInterval)
+	wait:
+		for {
+			select {
+			case <-tick.C:
+				if !a.target.due(time.Now()) {
+					a.reportPeers()
+					continue wait
+				}
+			case <-syncTimeout:
+				if alone = true; !view.Synced {
+					a.log.Warn("the conductor has not answered; going on with the stored snapshot, if any", "waited", a.cfg.SyncTimeout)
+				}
+			case <-reload:
+				a.reload()
+			case <-a.follower.Changed():
+			case <-repair:
+			case <-ctx.Done():
+				return
+			}
+			break
+		}
+	}
+}
+
+// pass makes the host agree with the snapshot. Packets are received before they are forwarded, and forwarded before
+// they are asked for; a VIP that leaves goes the other way, by lingering in the target after its withdrawal.
+func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
+	if view.Snapshot == nil {
+		// Whatever the kernel still has from an earlier run is better than nothing.
+		return
+	}
+	fresh := view.Snapshot != a.target.snapshot
+	a.target = a.target.advance(view.Snapshot, time.Now())
+	if a.backend != nil {
+		a.backend.Apply(ctx, a.target.desired)
+	}
+	if a.balancer != nil {
+		outcomes := a.balancer.Apply(ctx, a.target.desired)
+		if ctx.Err() != nil {
+			// Services failed only because the agent is stopping, which must not withdraw them.
+			return
+		}
+		a.logOutcomes(outcomes)
+		a.outcomes = outcomes
+	}
+	if a.announcer != nil && mayAnnounce {
+		a.announcer.apply(ctx, a.cfg.BGP, announceable(view.Snapshot, a.outcomes))
+	}
+	linger := a.cfg.Linger
+	if a.backend != nil {
+		// A backend outlasts the balancers that send to it.
+		linger *= 2
+	}
+	a.target = a.target.withdrawn(time.Now().Add(linger))
+	if fresh {
+		a.log.Info("snapshot applied", "sequence", view.Snapshot.Sequence, "reason", view.Snapshot.Reason)
+	}
+}
+
+// logOutcomes logs what has changed since the last pass.
+func (a *agent) logOutcomes(outcomes map[string]dataplane.Outcome) {
+	for name, now := range outcomes {
+		before := a.outcomes[name]
+		switch {
+		case now.Err != nil && errorText(now.Err) != errorText(before.Err):
+			a.log.Error("service is not forwarded", "service", name, "cause", now.Err)
+		case now.Err == nil && before.Err != nil:
+			a.log.Info("service is forwarded again", "service", name)
+		case now.Note != "" && now.Note != before.Note:
+			a.log.Warn("service "+now.Note, "service", name)
+		}
+	}
+}
+
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
+}

@@ -1,0 +1,99 @@
+package agent
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+
+	"fairlead/agent/internal/dataplane"
+	"fairlead/bgp"
+	"fairlead/internal/api"
+	"fairlead/internal/config"
+	"fairlead/internal/snapshot"
+)
+
+// announceable returns the services whose VIPs this host should attract: those that it forwards.
+func announceable(s *snapshot.Snapshot, outcomes map[string]dataplane.Outcome) []*snapshot.Service {
+	var services []*snapshot.Service
+	for i := range s.Services {
+		if outcome, ok := outcomes[s.Services[i].Name]; ok && outcome.Err == nil {
+			services = append(services, &s.Services[i])
+		}
+	}
+	return services
+}
+
+// bgpState has a route for each address of the services. Services that share an address share its route.
+func bgpState(cfg *config.BGP, services []*snapshot.Service) (state bgp.State, err error) {
+	for _, p := range cfg.Peers {
+		state.Peers = append(state.Peers, bgp.Peer{
+			Address: p.Address, ASN: p.ASN, Port: p.Port, Source: p.Source,
+			NextHops: p.NextHops, Password: bgp.Password(p.Password), Multihop: p.Multihop,
+		})
+	}
+	communities := make([]bgp.Community, len(cfg.Communities))
+	for i, text := range cfg.Communities {
+		if communities[i], err = bgp.ParseCommunity(text); err != nil {
+			return state, err
+		}
+	}
+	seen := map[netip.Prefix]bool{}
+	for _, svc := range services {
+		for _, prefix := range svc.Addresses {
+			if !seen[prefix] {
+				seen[prefix] = true
+				state.Routes = append(state.Routes, bgp.Route{Prefix: prefix, Communities: communities})
+			}
+		}
+	}
+	return state, nil
+}
+
+// announcer announces services over BGP.
+type announcer struct {
+	driver   *bgp.Driver
+	graceful bool
+	// announced holds the names of the services that are.
+	announced map[string]bool
+	err       error
+}
+
+func newAnnouncer(cfg *config.BGP, log *slog.Logger) (*announcer, error) {
+	driver, err := bgp.New(bgp.Config{
+		ASN: cfg.ASN, RouterID: cfg.RouterID, HoldTime: cfg.HoldTime, Keepalive: cfg.Keepalive,
+		GracefulRestart: cfg.GracefulRestart, Logger: log,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &announcer{driver: driver, graceful: cfg.GracefulRestart > 0}, nil
+}
+
+func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snapshot.Service) {
+	state, err := bgpState(cfg, services)
+	if err == nil {
+		err = a.driver.Apply(ctx, state)
+	}
+	if a.err = err; err != nil {
+		return
+	}
+	a.announced = make(map[string]bool, len(services))
+	for _, svc := range services {
+		a.announced[svc.Name] = true
+	}
+}
+
+func (a *announcer) peers() (peers []api.PeerReport) {
+	for _, p := range a.driver.Stats().Peers {
+		peers = append(peers, api.PeerReport{Address: p.Address, State: string(p.State), Advertised: p.Advertised, Problem: p.Problem})
+	}
+	return peers
+}
+
+// close takes every stop for a restart where graceful restart is on, since the kernel goes on forwarding.
+func (a *announcer) close() error {
+	if a.graceful {
+		return a.driver.CloseForRestart()
+	}
+	return a.driver.Close()
+}

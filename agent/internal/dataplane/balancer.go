@@ -1,0 +1,179 @@
+package dataplane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+
+	"fairlead/agent/internal/ipvsengine"
+	"fairlead/ebpf"
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+var errNotAllowed = errors.New(`it is not among the agent's "engines"`)
+
+// Balancer runs services on the two engines. It is not safe for concurrent use.
+type Balancer struct {
+	interfaces int
+	ipvs       *ipvsengine.Engine
+	xdp        *ebpf.Balancer
+	lacks      map[site.Engine]error
+
+	applied   *Desired
+	outcomes  map[string]Outcome
+	failed    map[site.Engine]failures
+	columns   columnCache
+	ipvsStats ipvsengine.Stats
+	ipvsDrift map[string]uint64
+}
+
+func ipvsConfig(cfg *config.Agent, log *slog.Logger) ipvsengine.Config {
+	return ipvsengine.Config{IPTables: string(cfg.Iptables), Sources: cfg.Addresses, Interfaces: cfg.Interfaces, StateDir: cfg.State, Logger: log}
+}
+
+// NewBalancer finds out which engines the host has. It changes nothing in the kernel.
+func NewBalancer(cfg *config.Agent, log *slog.Logger) (*Balancer, error) {
+	b := &Balancer{
+		interfaces: len(cfg.Interfaces),
+		lacks:      map[site.Engine]error{site.IPVS: errNotAllowed, site.XDP: errNotAllowed},
+		ipvsDrift:  map[string]uint64{},
+	}
+	if slices.Contains(cfg.Engines, site.IPVS) {
+		b.ipvs, b.lacks[site.IPVS] = ipvsengine.New(ipvsConfig(cfg, log))
+	}
+	if slices.Contains(cfg.Engines, site.XDP) {
+		b.xdp, b.lacks[site.XDP] = ebpf.NewBalancer(ebpf.BalancerConfig{
+			Interfaces: cfg.Interfaces, Sources: cfg.Addresses, StateDir: cfg.State, Mode: ebpf.Mode(cfg.XDPMode), Logger: log,
+		})
+	}
+	if err := place(&site.Frontend{Engine: site.XDP}, b.lacks).Err; err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+// Apply makes the host forward want, and returns what became of each service by name. A service that changes
+// engine runs on the new one before it leaves the old.
+func (b *Balancer) Apply(ctx context.Context, want *Desired) map[string]Outcome {
+	placed := make(map[string]Outcome, len(want.Services))
+	for i := range want.Services {
+		placed[want.Services[i].Name] = place(&want.Services[i].Frontend, b.lacks)
+	}
+	steady := want == b.applied && b.failed[site.IPVS].all == nil && len(b.failed[site.IPVS].byService) == 0
+
+	failed := map[site.Engine]failures{}
+	failed[site.IPVS] = b.applyIPVS(ctx, want, func(name string) bool {
+		return placed[name].Engine == site.IPVS || b.outcomes[name].forwardsOn(site.IPVS)
+	})
+	failed[site.XDP] = b.applyXDP(ctx, want, func(name string) bool {
+		return placed[name].Engine == site.XDP || (b.outcomes[name].forwardsOn(site.XDP) && failed[site.IPVS].of(name) != nil)
+	})
+
+	outcomes, leftIPVS := make(map[string]Outcome, len(placed)), false
+	for name, p := range placed {
+		outcomes[name] = settle(name, p, b.outcomes[name], failed)
+		leftIPVS = leftIPVS || (b.outcomes[name].forwardsOn(site.IPVS) && outcomes[name].Engine != site.IPVS)
+	}
+	if leftIPVS {
+		failed[site.IPVS] = b.applyIPVS(ctx, want, func(name string) bool { return outcomes[name].Engine == site.IPVS })
+	}
+	b.applied, b.outcomes, b.failed = want, outcomes, failed
+	b.readIPVS(ctx, steady && !leftIPVS)
+	return outcomes
+}
+
+func (b *Balancer) applyIPVS(ctx context.Context, want *Desired, runs func(name string) bool) (f failures) {
+	if b.ipvs == nil {
+		return f
+	}
+	services := slices.DeleteFunc(slices.Clone(want.Services), func(s snapshot.Service) bool { return !runs(s.Name) })
+	f.byService, f.all = b.ipvs.Apply(ctx, want.Tunnel, services)
+	return f
+}
+
+func (b *Balancer) applyXDP(ctx context.Context, want *Desired, runs func(name string) bool) failures {
+	if b.xdp == nil {
+		return failures{}
+	}
+	var services []ebpf.Service
+	columns := columnCache{}
+	for i := range want.Services {
+		if svc := &want.Services[i]; runs(svc.Name) {
+			services = append(services, columns.ebpfService(svc, b.columns))
+		} else {
+			passed := ebpfMatch(svc)
+			passed.Pass = true
+			services = append(services, passed)
+		}
+	}
+	if b.columns = columns; len(columns) == 0 {
+		services = nil
+	}
+	f := splitFailures(b.xdp.Apply(ctx, ebpfState(want.Tunnel, services)))
+	if f.all != nil {
+		stats, err := b.xdp.Stats()
+		f.lost = err != nil || len(stats.Interfaces) < b.interfaces
+	}
+	return f
+}
+
+// readIPVS refreshes the IPVS engine's counters. In a steady pass every write is a repair, except the
+// removal of a generation that has emptied.
+func (b *Balancer) readIPVS(ctx context.Context, steady bool) {
+	if b.ipvs == nil {
+		return
+	}
+	stats, err := b.ipvs.Stats(ctx)
+	if err != nil {
+		b.applied = nil
+		return
+	}
+	for driver, writes := range stats.Writes {
+		expired := driver == "ipvs" && generations(stats) < generations(b.ipvsStats)
+		if steady && writes > b.ipvsStats.Writes[driver] && !expired {
+			b.ipvsDrift[driver]++
+		}
+	}
+	b.ipvsStats = stats
+}
+
+func generations(stats ipvsengine.Stats) (n int) {
+	for _, svc := range stats.Services {
+		n += svc.Generations
+	}
+	return n
+}
+
+// Counters returns what the engines have counted.
+func (b *Balancer) Counters() Counters {
+	c := newCounters()
+	maps.Copy(c.Drift, b.ipvsDrift)
+	for _, engine := range []site.Engine{site.IPVS, site.XDP} {
+		if err := b.failed[engine].all; err != nil {
+			c.Problems = append(c.Problems, fmt.Sprintf("%s: %v", engine, err))
+		}
+	}
+	if b.xdp != nil {
+		c.addEBPF(b.xdp.Stats())
+	}
+	for name, svc := range b.ipvsStats.Services {
+		c.Traffic[name] = ebpf.Traffic{Packets: svc.Packets, Bytes: svc.Bytes}
+	}
+	return c
+}
+
+// Close releases the engines and leaves them forwarding.
+func (b *Balancer) Close() (err error) {
+	if b.ipvs != nil {
+		err = b.ipvs.Close()
+	}
+	if b.xdp != nil {
+		err = errors.Join(err, b.xdp.Close())
+	}
+	return err
+}

@@ -1,0 +1,172 @@
+// Package follow keeps an agent in touch with its conductor: snapshots come in, reports go out.
+package follow
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"fairlead/internal/api"
+	"fairlead/internal/snapshot"
+	"fairlead/internal/statefile"
+)
+
+// SnapshotFile is the name of the last snapshot in the state directory.
+const SnapshotFile = "snapshot.json"
+
+const retryTime = 500 * time.Millisecond
+
+// View is what a Follower knows.
+type View struct {
+	// Snapshot is the newest one, stored or received. It is nil until there is one.
+	Snapshot *snapshot.Snapshot
+	// Synced says that a conductor has answered since the start.
+	Synced bool
+	// Err says why the conductor is out of reach, or why the snapshot is not stored.
+	Err error
+}
+
+// Follower follows a conductor. It is safe for concurrent use.
+type Follower struct {
+	client  func() *api.Client
+	path    string
+	log     *slog.Logger
+	changed chan struct{}
+	unsent  chan struct{}
+
+	mu               sync.Mutex
+	view             View
+	pollErr, saveErr error
+	report           *api.Report
+}
+
+// New returns a follower that starts from the snapshot in the state directory. It asks for the client anew for each
+// request, so that the conductor's address and the credentials can change.
+func New(client func() *api.Client, stateDir string, log *slog.Logger) (*Follower, error) {
+	f := &Follower{
+		client: client, path: filepath.Join(stateDir, SnapshotFile), log: log,
+		changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
+	}
+	var err error
+	f.view.Snapshot, err = statefile.Read(f.path, snapshot.Decode, log)
+	return f, err
+}
+
+// View returns what the follower knows now.
+func (f *Follower) View() View {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	v := f.view
+	v.Err = errors.Join(f.pollErr, f.saveErr)
+	return v
+}
+
+// Changed fires when the view has a new snapshot or becomes synced.
+func (f *Follower) Changed() <-chan struct{} { return f.changed }
+
+// Report queues a report for the conductor, in place of any that has not gone out yet.
+func (f *Follower) Report(report *api.Report) {
+	f.mu.Lock()
+	f.report = report
+	f.mu.Unlock()
+	signal(f.unsent)
+}
+
+// LastReport returns the last argument of Report, or nil.
+func (f *Follower) LastReport() *api.Report {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.report
+}
+
+// Run follows the conductor until ctx ends.
+func (f *Follower) Run(ctx context.Context) {
+	var wg sync.WaitGroup
+	wg.Go(func() { f.sendReports(ctx) })
+	for inTouch := false; ctx.Err() == nil; {
+		if inTouch = f.poll(ctx, inTouch); !inTouch {
+			pause(ctx)
+		}
+	}
+	wg.Wait()
+}
+
+// poll fetches a snapshot and reports whether the conductor answered. The first request after a silence does
+// not wait for a change, since the answer itself is news.
+func (f *Follower) poll(ctx context.Context, inTouch bool) bool {
+	before := f.View()
+	s, err := f.client().Snapshot(ctx, before.Snapshot, inTouch)
+	if ctx.Err() != nil {
+		return false
+	}
+	f.mu.Lock()
+	if err != nil && f.pollErr == nil {
+		f.log.Warn("out of touch with the conductor; forwarding goes on", "cause", err)
+	}
+	if f.pollErr = err; err == nil {
+		f.view.Snapshot, f.view.Synced = s, true
+	}
+	unsaved := f.saveErr != nil
+	f.mu.Unlock()
+	if err != nil {
+		return false
+	}
+
+	if !inTouch {
+		f.log.Info("in touch with the conductor", "sequence", s.Sequence)
+		signal(f.unsent)
+	}
+	if s != before.Snapshot || !before.Synced {
+		signal(f.changed)
+	}
+	if s != before.Snapshot || unsaved {
+		f.save(s)
+	}
+	return true
+}
+
+func (f *Follower) save(s *snapshot.Snapshot) {
+	data, err := s.Encode()
+	if err == nil {
+		err = statefile.Write(f.path, data)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err != nil && f.saveErr == nil {
+		f.log.Error("cannot store the snapshot", "cause", err)
+	}
+	f.saveErr = err
+}
+
+func (f *Follower) sendReports(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-f.unsent:
+		}
+		if report := f.LastReport(); report != nil && f.client().Report(ctx, report) != nil {
+			pause(ctx)
+			signal(f.unsent)
+		}
+	}
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// pause waits before a retry, by a random amount so that a site's agents do not come back all at once.
+func pause(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(retryTime/2 + rand.N(retryTime)):
+	}
+}

@@ -1,0 +1,122 @@
+package ipvsengine
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+
+	"fairlead/internal/snapshot"
+	"fairlead/ipvs"
+)
+
+// Stats is what the kernel has counted.
+type Stats struct {
+	// Services are keyed by name.
+	Services map[string]ServiceStats
+	// Drops counts packets by the reason that they were not forwarded: "no-service", "no-backend", "wrong-interface",
+	// "source-port-20" and "too-big". The last counts every such error that the host sends.
+	Drops map[string]uint64
+	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, sysctl and localvip.
+	Writes map[string]uint64
+}
+
+// ServiceStats sums a service's generations.
+type ServiceStats struct {
+	Counters
+	// Generations is the number of tables in the kernel: one per family, and the old ones.
+	Generations int
+	// Backends are keyed by name.
+	Backends map[string]Counters
+}
+
+// Counters describes the traffic from clients. Packets and Bytes lag by up to two seconds, and do not fall when a
+// generation is deleted.
+type Counters struct {
+	Packets, Bytes uint64
+	// Connections is the number of entries that IPVS holds, for open connections and for those lately closed.
+	Connections uint64
+}
+
+func (c Counters) plus(o Counters) Counters {
+	return Counters{c.Packets + o.Packets, c.Bytes + o.Bytes, c.Connections + o.Connections}
+}
+
+// Stats reads the kernel's counters, for the services last applied. Writes is valid even if that fails.
+func (e *Engine) Stats(ctx context.Context) (Stats, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	kernel, ipvsErr := e.read(ctx)
+	rules, rulesErr := e.rules.Stats(ctx)
+	return Stats{
+		Services: e.ledger.services,
+		Drops:    drops(rules.Rules),
+		Writes: map[string]uint64{
+			"ipvs":     kernel.Writes,
+			"fou":      e.tunnels.Stats().Writes,
+			"iptables": rules.Writes,
+			"sysctl":   e.settings.Writes(),
+			"localvip": e.vips.Writes(),
+		},
+	}, errors.Join(ipvsErr, rulesErr)
+}
+
+// read returns the state of IPVS, and books its counters while they are there.
+func (e *Engine) read(ctx context.Context) (ipvs.Stats, error) {
+	kernel, err := e.ipvs.Stats(ctx)
+	if err == nil {
+		e.ledger = e.ledger.next(e.services, kernel.Services, e.store.state)
+	}
+	return kernel, err
+}
+
+// ledger sums traffic over generations that come and go. Its maps are never changed, so they can be handed out.
+type ledger struct {
+	services map[string]ServiceStats
+	// booked is each destination's reading when it was last added in.
+	booked map[destination]ipvs.Counters
+}
+
+type destination struct {
+	mark  uint32
+	alias netip.Addr
+}
+
+func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, now state) ledger {
+	next := ledger{services: make(map[string]ServiceStats, len(services)), booked: make(map[destination]ipvs.Counters, len(l.booked))}
+	generations := map[string][]ipvs.ServiceStats{}
+	for _, g := range live {
+		name := now.Generations[g.Mark].Service
+		generations[name] = append(generations[name], g)
+	}
+	for i := range services {
+		s := &services[i]
+		old, names := l.services[s.Name], backendNames(s)
+		stats := ServiceStats{
+			Counters:    Counters{Packets: old.Packets, Bytes: old.Bytes},
+			Generations: len(generations[s.Name]),
+			Backends:    make(map[string]Counters, len(s.Backends)),
+		}
+		for _, b := range s.Backends {
+			stats.Backends[b.Name] = Counters{Packets: old.Backends[b.Name].Packets, Bytes: old.Backends[b.Name].Bytes}
+		}
+		for _, g := range generations[s.Name] {
+			for alias, reading := range g.Counters {
+				at := destination{g.Mark, alias}
+				more := since(l.booked[at], reading)
+				next.booked[at], stats.Counters = reading, stats.plus(more)
+				if name, ok := names[alias]; ok {
+					stats.Backends[name] = stats.Backends[name].plus(more)
+				}
+			}
+		}
+		next.services[s.Name] = stats
+	}
+	return next
+}
+
+func since(last, now ipvs.Counters) Counters {
+	if now.Packets < last.Packets || now.Bytes < last.Bytes {
+		last = ipvs.Counters{} // someone zeroed the counters
+	}
+	return Counters{Packets: now.Packets - last.Packets, Bytes: now.Bytes - last.Bytes, Connections: entries(now)}
+}

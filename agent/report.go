@@ -1,0 +1,73 @@
+package agent
+
+import (
+	"fmt"
+	"slices"
+
+	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/follow"
+	"fairlead/internal/api"
+	"fairlead/internal/buildinfo"
+)
+
+// report describes the host after a pass.
+func (a *agent) report(view follow.View) *api.Report {
+	r := &api.Report{
+		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
+		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
+	}
+	if a.reloadErr != nil {
+		r.Problems = append(r.Problems, fmt.Sprintf("the agent file was refused and the last accepted one stays in force: %v", a.reloadErr))
+	}
+	if view.Err != nil {
+		r.Problems = append(r.Problems, view.Err.Error())
+	}
+	if a.announcer != nil {
+		r.Peers = a.announcer.peers()
+		if a.announcer.err != nil {
+			r.Problems = append(r.Problems, "bgp: "+a.announcer.err.Error())
+		}
+	}
+	if view.Snapshot == nil {
+		return r
+	}
+	r.Applied = view.Snapshot.ID
+	if a.backend != nil {
+		addCounters(r, a.backend.Counters())
+	}
+	if a.balancer == nil {
+		return r
+	}
+	counters := a.balancer.Counters()
+	addCounters(r, counters)
+	for _, svc := range view.Snapshot.Services {
+		outcome, traffic := a.outcomes[svc.Name], counters.Traffic[svc.Name]
+		r.Services = append(r.Services, api.ServiceReport{
+			Name: svc.Name, Engine: outcome.Engine, Error: errorText(outcome.Err), Note: outcome.Note,
+			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
+			Packets:   traffic.Packets, Bytes: traffic.Bytes,
+		})
+	}
+	return r
+}
+
+func addCounters(r *api.Report, c dataplane.Counters) {
+	r.Problems = append(r.Problems, c.Problems...)
+	for driver, n := range c.Drift {
+		r.Drift[driver] += n
+	}
+	for reason, n := range c.Drops {
+		r.Drops[reason] += n
+	}
+}
+
+// reportPeers tells the conductor of a change in the BGP sessions without waiting for the next pass.
+func (a *agent) reportPeers() {
+	if a.announcer == nil {
+		return
+	}
+	if r, peers := *a.follower.LastReport(), a.announcer.peers(); !slices.Equal(peers, r.Peers) {
+		r.Peers = peers
+		a.follower.Report(&r)
+	}
+}

@@ -1,0 +1,36 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"time"
+
+	"fairlead/internal/api"
+)
+
+// statusTime is how long the agent waits for the conductor's status before it gives its own.
+const statusTime = 5 * time.Second
+
+// routes is the API of the agent's socket: the conductor's, which the agent's credentials open.
+func (a *agent) routes() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle(api.RouteStatus, api.Handle(a.status))
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { a.client.Load().Relay().ServeHTTP(w, r) })
+	return mux
+}
+
+func (a *agent) status(ctx context.Context, _ *api.None) (api.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusTime)
+	defer cancel()
+	status, err := a.client.Load().Status(ctx)
+	if err == nil {
+		return status, nil
+	}
+	status = api.Describe(a.follower.View().Snapshot)
+	status.Warnings = append(status.Warnings, fmt.Sprintf("this is one agent's view, from its last snapshot: %v", err))
+	if report := a.follower.LastReport(); report != nil {
+		status.Agents = append(status.Agents, api.AgentStatus{Report: *report, Seen: time.Now()})
+	}
+	return status, nil
+}

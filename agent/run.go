@@ -1,0 +1,107 @@
+// Package agent runs the daemon that every balancer and backend has. It decides nothing: it turns the conductor's
+// snapshots into the state of the kernel and of BGP, keeps that state in repair, and reports on it.
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"path/filepath"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"fairlead/agent/internal/follow"
+	"fairlead/controlplane"
+	"fairlead/internal/api"
+	"fairlead/internal/config"
+	"fairlead/internal/statefile"
+)
+
+// Options says how to run an agent.
+type Options struct {
+	// File is the path of an agent file.
+	File string
+	// Reload makes the agent read its files again.
+	Reload <-chan struct{}
+	Logger *slog.Logger
+}
+
+// Run runs an agent until ctx ends. The kernel goes on forwarding after that.
+func Run(ctx context.Context, opts Options) (err error) {
+	log := opts.Logger
+	if log == nil {
+		log = slog.Default()
+	}
+	cfg, err := config.LoadAgent(opts.File)
+	if err != nil {
+		return err
+	}
+	unlock, err := statefile.Lock(cfg.State, "agent")
+	if err != nil {
+		return err
+	}
+	defer unlock()
+
+	a := &agent{file: opts.File, cfg: cfg, log: log, reloadInside: make(chan struct{}, 1)}
+	if err := a.connect(cfg); err != nil {
+		return err
+	}
+	if a.follower, err = follow.New(a.client.Load, cfg.State, log); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, a.close()) }()
+	if err := a.open(); err != nil {
+		return err
+	}
+	socket, err := api.ListenSocket(filepath.Join(cfg.State, api.AgentSocket))
+	if err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return api.Serve(ctx, socket, a.routes(), log) })
+	if cfg.Services != "" {
+		a.startConductor(ctx, group)
+	}
+	group.Go(func() error { a.follower.Run(ctx); return nil })
+	if ctx.Err() == nil {
+		log.Info("agent is running", "name", cfg.Name, "roles", cfg.Roles)
+		a.loop(ctx, opts.Reload)
+	}
+	return group.Wait()
+}
+
+// startConductor starts the conductor inside the agent, and waits until it answers or has failed.
+func (a *agent) startConductor(ctx context.Context, group *errgroup.Group) {
+	ready := make(chan struct{})
+	group.Go(func() error {
+		return controlplane.Run(ctx, controlplane.Options{
+			File: a.file, Inside: true, Reload: a.reloadInside, Logger: a.log, Ready: func() { close(ready) },
+		})
+	})
+	select {
+	case <-ready:
+	case <-ctx.Done():
+	}
+}
+
+// connection is the way to the conductor, which a reload may replace.
+type connection struct {
+	client atomic.Pointer[api.Client]
+}
+
+func (c *connection) connect(cfg *config.Agent) error {
+	target := cfg.Conductor
+	if cfg.Services != "" {
+		target = filepath.Join(cfg.State, api.ConductorSocket)
+	}
+	client, err := api.NewClient(target, cfg.Token, cfg.TLS)
+	if err != nil {
+		return err
+	}
+	if old := c.client.Swap(client); old != nil {
+		old.Close()
+	}
+	return nil
+}

@@ -1,0 +1,16 @@
+package main
+
+import (
+	"log/slog"
+
+	"github.com/spf13/cobra"
+
+	"fairlead/agent"
+)
+
+func newAgent() *cobra.Command {
+	return newDaemon("agent", "Run the daemon of a balancer or a backend",
+		func(cmd *cobra.Command, file string, reload <-chan struct{}, log *slog.Logger) error {
+			return agent.Run(cmd.Context(), agent.Options{File: file, Reload: reload, Logger: log})
+		})
+}

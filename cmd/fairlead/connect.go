@@ -1,0 +1,58 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"fairlead/internal/api"
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+)
+
+// connectFlags adds the flags that say how to reach the conductor, and returns a function that does so.
+func connectFlags(cmd *cobra.Command) func() (*api.Client, error) {
+	flags := cmd.Flags()
+	target := flags.String("conductor", "", "the conductor's `URL`, its socket, or a daemon's state directory (default $FAIRLEAD_CONDUCTOR, or "+config.DefaultState+")")
+	tokenFile := flags.String("token-file", "", "`file` with the conductor's token (default: the token in $FAIRLEAD_TOKEN)")
+	var files config.ClientTLS
+	flags.StringVar(&files.CA, "ca", "", "`file` with the authority of the conductor's certificate")
+	flags.StringVar(&files.Cert, "cert", "", "`file` with a client certificate")
+	flags.StringVar(&files.Key, "key", "", "`file` with the client certificate's key")
+	cmd.MarkFlagsRequiredTogether("cert", "key")
+
+	return func() (*api.Client, error) {
+		token := os.Getenv("FAIRLEAD_TOKEN")
+		if *tokenFile != "" {
+			data, err := os.ReadFile(*tokenFile)
+			if err != nil {
+				return nil, fmt.Errorf("--token-file: %w", err)
+			}
+			token = string(data)
+		}
+		where := findSocket(cmp.Or(*target, os.Getenv("FAIRLEAD_CONDUCTOR"), config.DefaultState))
+		return api.NewClient(where, site.Secret(strings.TrimSpace(token)), files)
+	}
+}
+
+// findSocket turns a state directory into its conductor's socket, and takes the agent's socket, which relays,
+// where the host has no conductor.
+func findSocket(target string) string {
+	if info, err := os.Stat(target); target == config.DefaultState || (err == nil && info.IsDir()) {
+		target = filepath.Join(target, api.ConductorSocket)
+	}
+	relay := filepath.Join(filepath.Dir(target), api.AgentSocket)
+	if filepath.Base(target) == api.ConductorSocket && !exists(target) && exists(relay) {
+		return relay
+	}
+	return target
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}

@@ -1,0 +1,34 @@
+package store
+
+import (
+	"context"
+	"log/slog"
+	"path/filepath"
+
+	"fairlead/internal/statefile"
+)
+
+// Directory is a Store in a local directory.
+type Directory struct {
+	path string
+	log  *slog.Logger
+}
+
+// NewDirectory returns the store in a state directory.
+func NewDirectory(dir string, log *slog.Logger) *Directory {
+	return &Directory{filepath.Join(dir, "conductor.json"), log}
+}
+
+// Load implements Store.
+func (d *Directory) Load(context.Context) (*State, error) {
+	return statefile.Read(d.path, decode, d.log)
+}
+
+// Save implements Store.
+func (d *Directory) Save(_ context.Context, state *State) error {
+	data, err := format.Encode(state)
+	if err != nil {
+		return err
+	}
+	return statefile.Write(d.path, data)
+}

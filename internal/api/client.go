@@ -1,0 +1,192 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+const (
+	// PollTime is the longest that a conductor holds a request for the next snapshot.
+	PollTime = 10 * time.Second
+	// answerTime is how much longer than PollTime a client waits for any answer.
+	answerTime = 20 * time.Second
+	dialTime   = 3 * time.Second
+)
+
+// Error is a server's refusal.
+type Error struct {
+	Code    int    `json:"-"`
+	Message string `json:"error"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Errorf returns a refusal with an HTTP status code.
+func Errorf(code int, format string, args ...any) error {
+	return &Error{code, fmt.Sprintf(format, args...)}
+}
+
+// HasCode reports whether err is a refusal with this HTTP status code.
+func HasCode(err error, code int) bool {
+	var refusal *Error
+	return errors.As(err, &refusal) && refusal.Code == code
+}
+
+// Client talks to a conductor.
+type Client struct {
+	target string
+	base   *url.URL
+	token  site.Secret
+	http   *http.Client
+}
+
+// NewClient returns a client for a conductor's URL or the path of its socket.
+func NewClient(target string, token site.Secret, files config.ClientTLS) (*Client, error) {
+	// The transport has no proxy: one set in the environment for other programs must not see the token.
+	dialer := &net.Dialer{Timeout: dialTime}
+	transport := &http.Transport{DialContext: dialer.DialContext, IdleConnTimeout: time.Minute}
+	c := &Client{target: target, token: token, http: &http.Client{Transport: transport, Timeout: PollTime + answerTime}}
+
+	if path := strings.TrimPrefix(target, "unix://"); !strings.Contains(path, "://") {
+		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return withShortPath(path, func(short string) (net.Conn, error) { return dialer.DialContext(ctx, "unix", short) })
+		}
+		c.base = &url.URL{Scheme: "http", Host: "fairlead"}
+		return c, nil
+	}
+	var err error
+	if c.base, err = url.Parse(target); err != nil || (c.base.Scheme != "http" && c.base.Scheme != "https") || c.base.Host == "" {
+		return nil, fmt.Errorf("conductor %q is neither an http or https URL nor a socket's path", target)
+	}
+	if transport.TLSClientConfig, err = clientTLS(files); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// Close drops the client's idle connections.
+func (c *Client) Close() { c.http.CloseIdleConnections() }
+
+// Relay returns a handler that passes requests on to the conductor, with the client's credentials.
+func (c *Client) Relay() http.Handler {
+	return &httputil.ReverseProxy{
+		Transport: c.http.Transport,
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(c.base)
+			c.authorize(r.Out)
+		},
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			writeError(w, Errorf(http.StatusBadGateway, "%v", c.unreachable(err)))
+		},
+	}
+}
+
+func (c *Client) authorize(req *http.Request) {
+	if c.token != "" {
+		req.Header.Set("Authorization", "Bearer "+string(c.token))
+	}
+}
+
+func (c *Client) unreachable(err error) error {
+	if wrapper := new(url.Error); errors.As(err, &wrapper) {
+		err = wrapper.Err
+	}
+	return fmt.Errorf("no answer from the conductor at %s: %w", c.target, err)
+}
+
+// do sends a request to a route, and returns the body of a successful answer.
+func (c *Client) do(ctx context.Context, route string, query url.Values, body []byte) ([]byte, error) {
+	method, path, _ := strings.Cut(route, " ")
+	u := c.base.JoinPath(path)
+	u.RawQuery = query.Encode()
+	req, err := http.NewRequestWithContext(ctx, method, u.String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	c.authorize(req)
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, c.unreachable(err)
+	}
+	defer func() { _ = resp.Body.Close() }()
+	data, err := io.ReadAll(io.LimitReader(resp.Body, MaxSnapshotSize))
+	if err != nil {
+		return nil, c.unreachable(err)
+	}
+	if resp.StatusCode >= http.StatusMultipleChoices {
+		refusal := &Error{Code: resp.StatusCode}
+		if json.Unmarshal(data, refusal) != nil || refusal.Message == "" {
+			refusal.Message = fmt.Sprintf("%s answered %s: %.80q", c.target, resp.Status, bytes.TrimSpace(data))
+		}
+		return nil, refusal
+	}
+	return data, nil
+}
+
+// call sends a request as JSON, unless it is nil, and decodes the answer.
+func call[Response, Request any](ctx context.Context, c *Client, route string, request *Request) (Response, error) {
+	var response Response
+	var body []byte
+	var err error
+	if request != nil {
+		if body, err = json.Marshal(request); err != nil {
+			return response, err
+		}
+	}
+	if body, err = c.do(ctx, route, nil, body); err != nil {
+		return response, err
+	}
+	if err := json.Unmarshal(body, &response); err != nil {
+		return response, fmt.Errorf("%s is not a Fairlead conductor: %w", c.target, err)
+	}
+	return response, nil
+}
+
+// Status returns the state of the site.
+func (c *Client) Status(ctx context.Context) (Status, error) {
+	return call[Status, None](ctx, c, RouteStatus, nil)
+}
+
+// Report tells the conductor of an agent's state.
+func (c *Client) Report(ctx context.Context, report *Report) error {
+	_, err := call[None](ctx, c, RouteReport, report)
+	return err
+}
+
+// Snapshot returns the conductor's snapshot, or have itself if that is still current; have may be nil. With wait it
+// gives the conductor up to PollTime to publish another. A conductor that finds have newer than its own is sent it.
+func (c *Client) Snapshot(ctx context.Context, have *snapshot.Snapshot, wait bool) (*snapshot.Snapshot, error) {
+	query := url.Values{"wait": {strconv.FormatBool(wait)}}
+	if have != nil {
+		query.Set("sequence", strconv.FormatUint(have.Sequence, 10))
+		query.Set("origin", have.Origin)
+	}
+	data, err := c.do(ctx, RouteSnapshot, query, nil)
+	if have != nil && HasCode(err, http.StatusConflict) {
+		if data, err = have.Encode(); err == nil {
+			data, err = c.do(ctx, RouteOffer, nil, data)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	if len(data) == 0 && have != nil {
+		return have, nil
+	}
+	return snapshot.Decode(data)
+}

@@ -1,0 +1,106 @@
+// Package api is the HTTP interface of conductors and agents: its messages, its client, and the listeners and
+// access rules of its servers.
+package api
+
+import (
+	"net/netip"
+	"time"
+
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// The sockets in a state directory.
+const (
+	// ConductorSocket is served by a conductor, whether on its own or inside an agent.
+	ConductorSocket = "api.sock"
+	// AgentSocket is served by every agent. It relays to the conductor, and gives the agent's own status without one.
+	AgentSocket = "agent.sock"
+)
+
+// The routes, as patterns for http.ServeMux.
+const (
+	RouteStatus   = "GET /v1/status"
+	RouteSnapshot = "GET /v1/snapshot"
+	RouteOffer    = "POST /v1/offer"
+	RouteReport   = "POST /v1/report"
+)
+
+// Report is what an agent tells the conductor.
+type Report struct {
+	Name    string      `json:"name"`
+	Roles   []site.Role `json:"roles"`
+	Version string      `json:"version"`
+	// Applied is the snapshot that the agent last put into its kernel.
+	Applied snapshot.ID `json:"applied"`
+	// Synced says that the agent has heard from a conductor since it started.
+	Synced   bool            `json:"synced"`
+	Services []ServiceReport `json:"services"`
+	Peers    []PeerReport    `json:"peers,omitempty"`
+	// Drift counts, by driver, the passes that found the kernel changed by someone else and repaired it.
+	Drift map[string]uint64 `json:"drift,omitempty"`
+	// Drops counts dropped packets by reason.
+	Drops map[string]uint64 `json:"drops,omitempty"`
+	// Problems are those that belong to no one service.
+	Problems []string `json:"problems,omitempty"`
+}
+
+// ServiceReport is the state of a service on one balancer.
+type ServiceReport struct {
+	Name      string      `json:"name"`
+	Engine    site.Engine `json:"engine,omitempty"`
+	Announced bool        `json:"announced"`
+	// Error says why the service is not forwarded.
+	Error string `json:"error,omitempty"`
+	// Note says why it runs otherwise than configured.
+	Note    string `json:"note,omitempty"`
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
+}
+
+// PeerEstablished is the state of a BGP session that is up.
+const PeerEstablished = "established"
+
+// PeerReport is the state of a BGP session.
+type PeerReport struct {
+	Address    netip.Addr `json:"address"`
+	State      string     `json:"state"`
+	Advertised int        `json:"advertised"`
+	Problem    string     `json:"problem,omitempty"`
+}
+
+// Status is the state of a site.
+type Status struct {
+	Snapshot SnapshotStatus  `json:"snapshot"`
+	Services []ServiceStatus `json:"services"`
+	Agents   []AgentStatus   `json:"agents"`
+	Warnings []string        `json:"warnings"`
+}
+
+// SnapshotStatus describes a snapshot.
+type SnapshotStatus struct {
+	snapshot.ID
+	Created time.Time `json:"created"`
+	Reason  string    `json:"reason"`
+}
+
+// ServiceStatus describes a service.
+type ServiceStatus struct {
+	site.Frontend
+	Backends []BackendStatus `json:"backends"`
+}
+
+// BackendStatus describes a backend of one service.
+type BackendStatus struct {
+	Name    string     `json:"name"`
+	Address netip.Addr `json:"address"`
+	Weight  uint32     `json:"weight"`
+	// Share is the fraction of buckets in which the backend is current.
+	Share float64 `json:"share"`
+}
+
+// AgentStatus is an agent's last report.
+type AgentStatus struct {
+	Report
+	Seen time.Time `json:"seen"`
+}

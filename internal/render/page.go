@@ -1,0 +1,64 @@
+package render
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+)
+
+// page writes lines and aligned rows. Agents and users supply some of the text, so none of it can move the cursor.
+type page struct{ w *tabwriter.Writer }
+
+func newPage(w io.Writer) *page { return &page{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
+
+func (p *page) line(format string, args ...any) { p.row(fmt.Sprintf(format, args...)) }
+
+func (p *page) row(cells ...string) {
+	for i, cell := range cells {
+		cells[i] = strings.Map(func(r rune) rune {
+			if unicode.IsControl(r) {
+				return ' '
+			}
+			return r
+		}, strings.ReplaceAll(cell, "\n", "; "))
+	}
+	fmt.Fprintln(p.w, strings.Join(cells, "\t"))
+}
+
+func (p *page) flush() error { return p.w.Flush() }
+
+func text[T ~string](s T) string { return string(s) }
+
+func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
+
+func age(then, now time.Time) string { return max(0, now.Sub(then)).Round(time.Second).String() }
+
+// abridge lists the first few items and counts the rest.
+func abridge[T any](items []T, format func(T) string) string {
+	const most = 6
+	var words []string
+	for _, item := range items[:min(most, len(items))] {
+		words = append(words, format(item))
+	}
+	if len(items) > most {
+		words = append(words, fmt.Sprintf("and %d more", len(items)-most))
+	}
+	return strings.Join(words, " ")
+}
+
+// fraction says how many of the items hold.
+func fraction[T any](items []T, holds func(T) bool) string {
+	if len(items) == 0 {
+		return "-"
+	}
+	n := 0
+	for _, item := range items {
+		if holds(item) {
+			n++
+		}
+	}
+	return fmt.Sprintf("%d of %d", n, len(items))
+}

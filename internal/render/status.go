@@ -1,0 +1,110 @@
+// Package render prints the API's answers for people.
+package render
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"fairlead/internal/api"
+	"fairlead/internal/site"
+)
+
+// Status prints the state of a site.
+func Status(w io.Writer, s *api.Status, now time.Time) error {
+	p := newPage(w)
+	if s.Snapshot.Sequence == 0 {
+		p.line("No snapshot yet.")
+	} else {
+		p.line("Snapshot %d, %s old: %s", s.Snapshot.Sequence, age(s.Snapshot.Created, now), s.Snapshot.Reason)
+	}
+	for i := range s.Services {
+		p.service(&s.Services[i])
+	}
+	p.agents(s, now)
+	if notes := notes(s); len(notes) > 0 {
+		p.line("")
+		for _, note := range notes {
+			p.line("! %s", note)
+		}
+	}
+	return p.flush()
+}
+
+func (p *page) service(svc *api.ServiceStatus) {
+	p.line("")
+	p.line("Service %s: %s, %s %s (%s, %s, %s, hash %s)", svc.Name,
+		abridge(svc.Addresses, site.FormatPrefix), svc.Protocol, abridge(svc.Ports, site.PortRange.String),
+		svc.Engine, svc.Table, svc.Encap, svc.Hash)
+	p.row("  BACKEND", "ADDRESS", "WEIGHT", "SHARE")
+	for _, b := range svc.Backends {
+		p.row("  "+b.Name, b.Address.String(), fmt.Sprint(b.Weight), percent(b.Share))
+	}
+}
+
+func (p *page) agents(s *api.Status, now time.Time) {
+	p.line("")
+	if len(s.Agents) == 0 {
+		p.line("No agent has reported.")
+		return
+	}
+	p.row("AGENT", "ROLES", "SNAPSHOT", "SEEN", "ENGINES", "ANNOUNCED", "PEERS UP", "REPAIRS")
+	for _, a := range s.Agents {
+		applied := fmt.Sprint(a.Applied.Sequence)
+		if a.Applied != s.Snapshot.ID {
+			applied += " (behind)"
+		}
+		engines := map[site.Engine]bool{}
+		for _, svc := range a.Services {
+			if svc.Error == "" {
+				engines[svc.Engine] = true
+			}
+		}
+		var repairs uint64
+		for _, n := range a.Drift {
+			repairs += n
+		}
+		p.row(a.Name, abridge(a.Roles, text), applied, age(a.Seen, now)+" ago",
+			cmp.Or(abridge(slices.Sorted(maps.Keys(engines)), text), "-"),
+			fraction(a.Services, func(s api.ServiceReport) bool { return s.Announced }),
+			fraction(a.Peers, func(p api.PeerReport) bool { return p.State == api.PeerEstablished }),
+			fmt.Sprint(repairs))
+	}
+}
+
+// notes lists all that an operator should know of.
+func notes(s *api.Status) []string {
+	notes := slices.Clone(s.Warnings)
+	for _, a := range s.Agents {
+		add := func(subject, note string) {
+			if note != "" {
+				notes = append(notes, a.Name+": "+subject+note)
+			}
+		}
+		if !a.Synced {
+			add("", "has not heard from the conductor since it started")
+		}
+		for _, problem := range a.Problems {
+			add("", problem)
+		}
+		for _, svc := range a.Services {
+			add("service "+svc.Name+" is not forwarded: ", svc.Error)
+			add("service "+svc.Name+" ", svc.Note)
+		}
+		for _, peer := range a.Peers {
+			add(fmt.Sprintf("peer %v (%s): ", peer.Address, peer.State), peer.Problem)
+		}
+		var drops []string
+		for _, reason := range slices.Sorted(maps.Keys(a.Drops)) {
+			if n := a.Drops[reason]; n > 0 {
+				drops = append(drops, fmt.Sprintf("%s %d", reason, n))
+			}
+		}
+		add("packets dropped: ", strings.Join(drops, ", "))
+	}
+	return notes
+}
