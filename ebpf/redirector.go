@@ -12,6 +12,10 @@ type RedirectorConfig struct {
 	Interfaces []string
 	// StateDir names the programs' owner, as Remove is given it. Nothing is written there.
 	StateDir string
+	// Mark holds bits to set in the mark of decapsulated packets, so that IPVS on this host can leave them alone.
+	Mark uint32
+	// NoSecondHop keeps every packet on this host, as a stock backend would.
+	NoSecondHop bool
 	// Logger may be nil.
 	Logger *slog.Logger
 }

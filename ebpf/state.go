@@ -8,9 +8,14 @@ import (
 // State is everything that a program should do.
 type State struct {
 	Ports TunnelPorts
-	// TunnelSources are the senders whose tunnel packets a Redirector accepts.
+	// Key is the secret key of the hash of Adaptive tables.
+	Key [16]byte
+	// TunnelSources are the senders whose tunnel packets a Redirector accepts, besides the services' backends.
 	// With none it accepts every sender. A Balancer ignores them.
 	TunnelSources []netip.Prefix
+	// Self is the address by which services list this host among their backends, if they do. A Balancer hands
+	// packets for it to the host's own Redirector.
+	Self netip.Addr
 	// Services may share or nest prefixes where their protocols or ports differ.
 	// A Balancer drops a packet for a VIP that matches no service, and leaves
 	// every packet that is not for a VIP to the kernel.
@@ -21,10 +26,10 @@ type State struct {
 type TunnelPorts struct {
 	// FOU4 carries IPv4 packets and FOU6 carries IPv6 packets, whatever the outer family.
 	FOU4, FOU6 uint16
+	GUE        uint16
 }
 
 // Service is a set of VIPs and ports, and the table that spreads their flows over backends.
-// A Redirector reads only Name, Addresses, Protocol and Ports.
 type Service struct {
 	// Name identifies the service in errors and statistics, and must be unique.
 	Name string
@@ -32,19 +37,66 @@ type Service struct {
 	Addresses []netip.Prefix
 	Protocol  Protocol
 	Ports     []PortRange
-	Hash      Hash
+	// Datagram says that a UDP service's packets form no flows, and so take no second hop.
+	Datagram bool
+	// Clients, if set, are the only sources whose packets a Balancer forwards.
+	Clients []netip.Prefix
+	Table   Table
+	Encap   Encap
+	Hash    Hash
+	// Session is the part of the UDP payload that HashSession hashes.
+	Session Session
 	// Backends are the tunnels' destinations, of either family.
-	Backends []netip.Addr
-	// Current holds an index into Backends for each of the MaglevBuckets buckets.
-	// When it is empty, the service's packets are dropped as having no backend.
+	Backends []Backend
+	// Current holds an index into Backends, or NoBackend, for each bucket: MaglevBuckets of them, or a power of two
+	// for an Adaptive table. When it is empty, a Balancer drops the service's packets as having no backend. A
+	// Redirector needs it only with FOU and Previous.
+	//
+	// Neither column may be changed after Apply, which takes the same slice for the same content.
 	Current []uint16
+	// Previous is like Current, for the second hop. It is empty when no bucket has one.
+	Previous []uint16
 	// Pass leaves the service's packets, with its ICMP errors and fragments, to
 	// the kernel. It lets IPVS run a service on a VIP that XDP also serves.
 	Pass bool
 }
 
-// MaglevBuckets is the size of a service's table, which is that of the kernel's mh scheduler.
+// Backend is a server of a service.
+type Backend struct {
+	Address netip.Addr
+	// ServerID names the backend in QUIC connection IDs, for HashQUIC. With all zeros none names it.
+	ServerID [4]byte
+}
+
+// NoBackend marks an empty slot of a bucket.
+const NoBackend = 0xffff
+
+// MaglevBuckets is the size of a Maglev table, which is that of the kernel's mh scheduler.
 const MaglevBuckets = 4093
+
+// Table is the way in which a packet's hash chooses its bucket.
+type Table uint8
+
+// The kinds of table.
+const (
+	Maglev   Table = iota // the public hash of the kernel's mh scheduler
+	Adaptive              // SipHash-1-3 under State.Key
+)
+
+// Encap is the format of tunnel packets.
+type Encap uint8
+
+// The tunnel formats.
+const (
+	FOU Encap = iota // the client's packet straight after the UDP header
+	GUE              // a header before it, which names the second hop
+)
+
+// Session is a run of 1 to 16 bytes in a UDP payload.
+type Session struct {
+	Offset uint16
+	Length uint8
+}
 
 // Protocol is an IP protocol number.
 type Protocol uint8
@@ -63,8 +115,10 @@ type Hash uint8
 
 // The parts that can be hashed.
 const (
-	HashFlow   Hash = iota // the client's address and port
-	HashSource             // the client's address
+	HashFlow    Hash = iota // the client's address and port
+	HashSource              // the client's address
+	HashSession             // bytes of the UDP payload; needs an Adaptive table
+	HashQUIC                // the server ID in a QUIC connection ID, or else as HashFlow; needs an Adaptive table
 )
 
 // ServiceError says why one service does not forward. Apply joins one for each

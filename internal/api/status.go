@@ -16,10 +16,12 @@ func Describe(s *snapshot.Snapshot) Status {
 }
 
 func describeService(svc *snapshot.Service) ServiceStatus {
-	column := svc.Column()
+	column, _ := svc.Columns()
 	buckets := make([]int, len(svc.Backends))
 	for _, backend := range column {
-		buckets[backend]++
+		if int(backend) < len(buckets) {
+			buckets[backend]++
+		}
 	}
 	status := ServiceStatus{Frontend: svc.Frontend}
 	for i, b := range svc.Backends {

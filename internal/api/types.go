@@ -43,6 +43,16 @@ type Report struct {
 	Drops map[string]uint64 `json:"drops,omitempty"`
 	// Problems are those that belong to no one service.
 	Problems []string `json:"problems,omitempty"`
+	// Usage is set by a backend once it has listed its connections.
+	Usage *site.Usage `json:"usage,omitempty"`
+	// Load is the host's CPU use, from 0 to 1.
+	Load *float64 `json:"load,omitempty"`
+}
+
+// Receipt is the conductor's answer to a Report.
+type Receipt struct {
+	// Settled is the newest snapshot that every agent has applied.
+	Settled uint64 `json:"settled"`
 }
 
 // ServiceReport is the state of a service on one balancer.

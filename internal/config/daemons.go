@@ -34,6 +34,10 @@ type Agent struct {
 	RepairInterval time.Duration
 	// Linger is how long a withdrawn VIP is still forwarded.
 	Linger time.Duration
+	// Grace is how long a backend lets handshakes finish before it lists its connections.
+	Grace time.Duration
+	// SecondHop says that the redirector passes on packets of connections that the host does not hold.
+	SecondHop bool
 
 	// BGP is nil on a host that announces nothing.
 	BGP *BGP
@@ -85,6 +89,8 @@ type Conductor struct {
 	Listen string
 	Token  site.Secret
 	TLS    ServerTLS
+	// AgentTimeout is how long planned changes wait for a silent agent.
+	AgentTimeout time.Duration
 }
 
 // ServerTLS holds the paths of a server's PEM files. With ClientCA, clients must show a certificate.

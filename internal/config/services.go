@@ -2,6 +2,7 @@ package config
 
 import (
 	"net/netip"
+	"time"
 
 	"fairlead/internal/site"
 )
@@ -9,6 +10,7 @@ import (
 // Services is a valid services file with every default filled in. Its JSON form is part of the conductor's stored state.
 type Services struct {
 	Tunnel   site.Tunnel `json:"tunnel"`
+	Filter   []site.Rule `json:"filter,omitempty"`
 	Services []Service   `json:"services"`
 }
 
@@ -18,7 +20,15 @@ type Service struct {
 	// Group names the group that Backends came from, if any.
 	Group    string    `json:"group,omitempty"`
 	Backends []Backend `json:"backends"`
+	// Health is nil for a service whose backends are not checked.
+	Health *Health `json:"health,omitempty"`
+	// DrainDeadline is how long old connections are waited for, unless a drain sets its own. 0 stands for
+	// DefaultDrainDeadline.
+	DrainDeadline time.Duration `json:"drain_deadline,omitempty"`
 }
+
+// DefaultDrainDeadline is the DrainDeadline of a service that sets none.
+const DefaultDrainDeadline = time.Hour
 
 // Backend is a server of a service. Site-wide, a name has one address and an address one name.
 type Backend struct {

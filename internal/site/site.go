@@ -38,7 +38,8 @@ type Table string
 
 // The kinds of table.
 const (
-	Maglev Table = "maglev"
+	Maglev   Table = "maglev"
+	Adaptive Table = "adaptive"
 )
 
 // Encap is the tunnel format between balancer and backend.
@@ -47,6 +48,7 @@ type Encap string
 // The tunnel formats.
 const (
 	FOU Encap = "fou"
+	GUE Encap = "gue"
 )
 
 // Hash says which part of a packet chooses its bucket.
@@ -54,8 +56,39 @@ type Hash string
 
 // The dissectors.
 const (
-	HashFlow   Hash = "flow"
-	HashSource Hash = "source"
+	HashFlow    Hash = "flow"
+	HashSource  Hash = "source"
+	HashSession Hash = "session"
+	HashQUIC    Hash = "quic"
+)
+
+// Session is the place in a UDP payload that HashSession hashes.
+type Session struct {
+	Offset uint16 `json:"offset"`
+	// Length is from 1 to MaxSessionLength.
+	Length uint8 `json:"length"`
+}
+
+// MaxSessionLength is the most bytes that HashSession hashes.
+const MaxSessionLength = 16
+
+// Stage says which balancers announce a service.
+type Stage string
+
+// The stages.
+const (
+	Standby Stage = "standby"
+	Canary  Stage = "canary"
+	Live    Stage = "live"
+)
+
+// WhenDown says what becomes of a service's routes while it has no healthy backend.
+type WhenDown string
+
+// The choices for a service that is down.
+const (
+	Keep     WhenDown = "keep"
+	Withdraw WhenDown = "withdraw"
 )
 
 // Role is a job that a host does.
@@ -105,6 +138,15 @@ type Frontend struct {
 	Table     Table          `json:"table"`
 	Encap     Encap          `json:"encap"`
 	Hash      Hash           `json:"hash"`
+	// Buckets is the size of an adaptive table, a power of two. It is 0 for maglev.
+	Buckets int     `json:"buckets,omitempty"`
+	Session Session `json:"session,omitzero"`
+	// Clients, if set, are the only sources whose packets are forwarded.
+	Clients []netip.Prefix `json:"clients,omitempty"`
+	Stage   Stage          `json:"stage,omitempty"`
+	// Canary names the balancers that announce the service at that stage.
+	Canary   []string `json:"canary,omitempty"`
+	WhenDown WhenDown `json:"when_down,omitempty"`
 }
 
 // Flow is a client's 5-tuple.
@@ -119,4 +161,9 @@ func (f *Frontend) Serves(flow Flow) bool {
 	return f.Protocol == flow.Protocol &&
 		slices.ContainsFunc(f.Addresses, func(p netip.Prefix) bool { return p.Contains(flow.VIP.Addr()) }) &&
 		slices.ContainsFunc(f.Ports, func(r PortRange) bool { return r.Contains(flow.VIP.Port()) })
+}
+
+// AnnouncedBy reports whether the service's stage lets a balancer announce it.
+func (f *Frontend) AnnouncedBy(balancer string) bool {
+	return f.Stage != Standby && (f.Stage != Canary || slices.Contains(f.Canary, balancer))
 }

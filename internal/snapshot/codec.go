@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"fairlead/internal/statefile"
 	"fairlead/internal/table"
@@ -28,17 +29,15 @@ func Decode(data []byte) (*Snapshot, error) {
 
 // Validate checks what readers of a snapshot take for granted.
 func (s *Snapshot) Validate() error {
-	names := make(map[string]bool, len(s.Services))
 	for i := range s.Services {
 		svc := &s.Services[i]
 		err := svc.validate()
-		if names[svc.Name] {
-			err = errors.New("it is listed twice")
+		if i > 0 && s.Services[i-1].Name >= svc.Name {
+			err = errors.New("it is listed twice, or out of order")
 		}
 		if err != nil {
 			return fmt.Errorf("snapshot %d is %w: service %q: %w", s.Sequence, statefile.ErrDamaged, svc.Name, err)
 		}
-		names[svc.Name] = true
 	}
 	return nil
 }
@@ -59,7 +58,10 @@ func (s *Service) validate() error {
 		}
 		aliases[b.Alias] = true
 	}
-	for _, m := range s.Current {
+	if err := s.Slots.validate(s); err != nil {
+		return err
+	}
+	for _, m := range slices.Concat(s.Current, s.Previous) {
 		if !aliases[m.Alias] || m.Weight == 0 {
 			return fmt.Errorf("its table names %v, which is no backend with a weight", m.Alias)
 		}

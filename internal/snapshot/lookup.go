@@ -8,22 +8,49 @@ import (
 	"fairlead/internal/table"
 )
 
-// Column returns the service's current backend for each bucket, as an index into Backends.
-// It is nil when no backend takes new connections.
-func (s *Service) Column() []uint16 {
+// Columns returns the service's two backends for each bucket, as indexes into Backends or table.None. A column that
+// has no backend at all may be nil. The caller must not change them.
+func (s *Service) Columns() (current, previous []uint16) {
+	if s.Slots != nil {
+		return s.Slots.Current, s.Slots.Previous
+	}
+	current, previous = s.column(s.Current), s.column(s.Previous)
+	for bucket, backend := range previous {
+		// A list cannot lose a member without moving other buckets, so one that must get nothing is blanked here.
+		b := &s.Backends[backend]
+		if (current != nil && current[bucket] == backend) || b.Drain.Done || (b.Down && s.Protocol == site.UDP) {
+			previous[bucket] = table.None
+		}
+	}
+	return current, previous
+}
+
+func (s *Service) column(list []table.Member) []uint16 {
+	if len(list) == 0 {
+		return nil
+	}
 	byAlias := make(map[netip.Addr]uint16, len(s.Backends))
 	for i, b := range s.Backends {
 		byAlias[b.Alias] = uint16(i)
 	}
-	index := make([]uint16, len(s.Current))
-	for i, m := range s.Current {
+	index := make([]uint16, len(list))
+	for i, m := range list {
 		index[i] = byAlias[m.Alias]
 	}
-	column := table.Build(s.Current)
+	column := table.Build(list)
 	for bucket, member := range column {
 		column[bucket] = index[member]
 	}
 	return column
+}
+
+// Bucket returns the bucket of a client's packets. It does not hold for packets that the session and quic dissectors
+// route by their payload.
+func (s *Service) Bucket(key site.Key, client netip.AddrPort) int {
+	if s.Table == site.Adaptive {
+		return table.KeyedSlot(key, client, s.Hash, s.Buckets)
+	}
+	return table.Slot(client, s.Hash)
 }
 
 // Destination is where a flow goes. A backend's name is empty where the slot is.
@@ -37,11 +64,11 @@ type Destination struct {
 // Finder looks up flows in a snapshot, building each table once. It is not safe for concurrent use.
 type Finder struct {
 	snapshot *Snapshot
-	columns  map[string][]uint16
+	columns  map[string][2][]uint16
 }
 
 // NewFinder returns a Finder for the snapshot.
-func NewFinder(s *Snapshot) *Finder { return &Finder{s, map[string][]uint16{}} }
+func NewFinder(s *Snapshot) *Finder { return &Finder{s, map[string][2][]uint16{}} }
 
 // Find returns where a flow goes.
 func (f *Finder) Find(flow site.Flow) (Destination, error) {
@@ -50,16 +77,24 @@ func (f *Finder) Find(flow site.Flow) (Destination, error) {
 		if !svc.Serves(flow) {
 			continue
 		}
-		column, built := f.columns[svc.Name]
+		if svc.Hash == site.HashSession {
+			return Destination{}, fmt.Errorf("service %q hashes bytes of the payload, so addresses do not say where a flow goes", svc.Name)
+		}
+		columns, built := f.columns[svc.Name]
 		if !built {
-			column = svc.Column()
-			f.columns[svc.Name] = column
+			columns[0], columns[1] = svc.Columns()
+			f.columns[svc.Name] = columns
 		}
-		d := Destination{Service: svc.Name, Bucket: table.Slot(flow.Client, svc.Hash)}
-		if column != nil {
-			d.Current = svc.Backends[column[d.Bucket]].Name
-		}
+		d := Destination{Service: svc.Name, Bucket: svc.Bucket(f.snapshot.Key, flow.Client)}
+		d.Current, d.Previous = svc.nameIn(columns[0], d.Bucket), svc.nameIn(columns[1], d.Bucket)
 		return d, nil
 	}
 	return Destination{}, fmt.Errorf("no service has %v/%s", flow.VIP, flow.Protocol)
+}
+
+func (s *Service) nameIn(column []uint16, bucket int) string {
+	if column == nil || column[bucket] == table.None {
+		return ""
+	}
+	return s.Backends[column[bucket]].Name
 }

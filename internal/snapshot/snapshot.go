@@ -3,6 +3,8 @@ package snapshot
 
 import (
 	"net/netip"
+	"slices"
+	"strings"
 	"time"
 
 	"fairlead/internal/site"
@@ -21,20 +23,73 @@ type ID struct {
 // Snapshot is the desired state of a site. It is never changed once published.
 type Snapshot struct {
 	ID
-	Created  time.Time   `json:"created"`
-	Reason   string      `json:"reason"`
-	Tunnel   site.Tunnel `json:"tunnel"`
-	Services []Service   `json:"services"`
+	Created time.Time   `json:"created"`
+	Reason  string      `json:"reason"`
+	Tunnel  site.Tunnel `json:"tunnel"`
+	Key     site.Key    `json:"key"`
+	// Probers are the conductor's addresses from which it checks tunnels. Redirectors accept them as senders.
+	Probers []netip.Addr `json:"probers,omitempty"`
+	// Overrides are already worked into the rest. They travel with it so that a conductor which adopts the snapshot
+	// keeps them.
+	Overrides site.Overrides `json:"overrides,omitzero"`
+	// Filter holds the drop rules in force, in order.
+	Filter []site.Rule `json:"filter,omitempty"`
+	// Services are in order of name.
+	Services []Service `json:"services"`
 }
 
-// Service is a service with its table.
+// Service returns the service of that name, or nil.
+func (s *Snapshot) Service(name string) *Service {
+	i, found := slices.BinarySearchFunc(s.Services, name, func(svc Service, name string) int { return strings.Compare(svc.Name, name) })
+	if !found {
+		return nil
+	}
+	return &s.Services[i]
+}
+
+// Service is a service with its table: two lists for maglev, or Slots for adaptive.
 type Service struct {
 	site.Frontend
 	// Backends are all that may hold a connection, in address order.
 	Backends []Backend `json:"backends"`
-	// Current is the list from which a maglev table is built, in ascending order of alias.
-	Current []table.Member `json:"current"`
+
+	// Current and Previous are the lists from which the columns of a maglev table are built, in ascending order of
+	// alias. Previous is set only during a Change.
+	Current  []table.Member `json:"current"`
+	Previous []table.Member `json:"previous,omitempty"`
+	Change   Change         `json:"change,omitzero"`
+
+	Slots *Slots `json:"slots,omitempty"`
+
+	// Dark says that no backend is healthy.
+	Dark bool `json:"dark,omitempty"`
+	// Overwhelmed says that so many backends fail at once that they are left in the table.
+	Overwhelmed bool `json:"overwhelmed,omitempty"`
+	// Balanced is when load last moved the backends' shares.
+	Balanced time.Time `json:"balanced,omitzero"`
 }
+
+// Change is the state of a maglev table's move from one list to another.
+type Change struct {
+	Phase Phase `json:"phase"`
+	// Sequence is the snapshot that prepared or swapped the lists, and Since its time.
+	Sequence uint64    `json:"sequence"`
+	Since    time.Time `json:"since"`
+}
+
+// Phase is a step of a Change.
+type Phase string
+
+// The phases, in order.
+const (
+	// Prepared has the coming list in Previous.
+	Prepared Phase = "prepared"
+	// Swapped has the old list in Previous.
+	Swapped Phase = "swapped"
+	// HandedOver is Swapped once every agent has it and every backend has a redirector. The second hop then carries
+	// old connections, so IPVS deletes its older generations.
+	HandedOver Phase = "handed-over"
+)
 
 // Backend is a server of a service.
 type Backend struct {
@@ -42,6 +97,27 @@ type Backend struct {
 	Address netip.Addr `json:"address"`
 	// Alias stands for the backend in maglev tables. It is IPv4 for either family.
 	Alias netip.Addr `json:"alias"`
-	// Weight is as configured; 0 takes no new connections.
+	// Weight is 0 for a backend that is drained, or is no longer configured.
 	Weight uint32 `json:"weight"`
+	// Down says that the backend is out of the table for its health. IPVS deletes it from every generation.
+	Down bool `json:"down,omitempty"`
+	// Drain is set while the weight is 0.
+	Drain Drain `json:"drain,omitzero"`
+	// Factor is what load feedback multiplies the weight by. 0 stands for 1.
+	Factor float64 `json:"factor,omitempty"`
+	// Joined is when a backend that is still warming up became ready.
+	Joined time.Time `json:"joined,omitzero"`
 }
+
+// Drain is the progress of a backend's leaving a table.
+type Drain struct {
+	Since    time.Time `json:"since"`
+	Deadline time.Time `json:"deadline"`
+	// Done says that no packet is sent to the backend any more. IPVS deletes it from every generation.
+	Done bool `json:"done,omitempty"`
+	// Evicted counts the connections that the deadline cost.
+	Evicted uint64 `json:"evicted,omitempty"`
+}
+
+// Gone reports whether balancers should send the backend nothing at all.
+func (b *Backend) Gone() bool { return b.Down || b.Drain.Done }

@@ -40,7 +40,7 @@ type cachedColumn struct {
 func (c columnCache) ebpfService(svc *snapshot.Service, old columnCache) ebpf.Service {
 	cached, ok := old[svc.Name]
 	if !ok || !slices.Equal(cached.from.Current, svc.Current) || !slices.Equal(cached.from.Backends, svc.Backends) {
-		cached.column = svc.Column()
+		cached.column, _ = svc.Columns()
 	}
 	cached.from = svc
 	c[svc.Name] = cached
@@ -51,7 +51,7 @@ func (c columnCache) ebpfService(svc *snapshot.Service, old columnCache) ebpf.Se
 		out.Hash = ebpf.HashSource
 	}
 	for _, b := range svc.Backends {
-		out.Backends = append(out.Backends, b.Address)
+		out.Backends = append(out.Backends, ebpf.Backend{Address: b.Address})
 	}
 	return out
 }

@@ -19,6 +19,15 @@ func NewDirectory(dir string, log *slog.Logger) *Directory {
 	return &Directory{filepath.Join(dir, "conductor.json"), log}
 }
 
+// Lead implements Store. A directory has one conductor, which holds its lock.
+func (d *Directory) Lead(ctx context.Context, _ string) (context.Context, func(), error) {
+	active, resign := context.WithCancel(ctx)
+	return active, resign, nil
+}
+
+// Leader implements Store.
+func (d *Directory) Leader(context.Context) (string, error) { return "", nil }
+
 // Load implements Store.
 func (d *Directory) Load(context.Context) (*State, error) {
 	return statefile.Read(d.path, decode, d.log)

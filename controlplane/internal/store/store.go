@@ -3,6 +3,7 @@ package store
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"fairlead/internal/config"
@@ -19,11 +20,20 @@ type State struct {
 
 // Store is where a State is kept.
 type Store interface {
+	// Lead waits until this conductor is the active one, and tells others that url reaches it. The context that it
+	// returns ends when that is no longer so. Load and Save are called only meanwhile; resign lets a standby take over.
+	Lead(ctx context.Context, url string) (active context.Context, resign func(), err error)
+	// Leader returns the URL of the active conductor, or "" while there is none.
+	Leader(ctx context.Context) (string, error)
 	// Load returns the stored state, or nil if there is none.
 	Load(ctx context.Context) (*State, error)
-	// Save replaces the stored state, wholly or not at all.
+	// Save replaces the stored state, wholly or not at all. Once another conductor may be active it fails with
+	// ErrDeposed.
 	Save(ctx context.Context, state *State) error
 }
+
+// ErrDeposed is the refusal of a write by a conductor that is no longer the active one.
+var ErrDeposed = errors.New("another conductor has taken over")
 
 var format = statefile.Format[State]{Kind: "conductor state", Version: 1}
 

@@ -1,0 +1,35 @@
+package config
+
+import "time"
+
+// Health says how a service's backends are checked. It is comparable, so that equal checks of a backend run once.
+type Health struct {
+	// Probe is empty where only the tunnel is checked.
+	Probe Probe  `json:"probe,omitempty"`
+	Port  uint16 `json:"port,omitempty"`
+	// Path, Host, Status and Body are for HTTP and HTTPS. Status 0 takes any from 200 to 399.
+	Path   string `json:"path,omitempty"`
+	Host   string `json:"host,omitempty"`
+	Status int    `json:"status,omitempty"`
+	Body   string `json:"body,omitempty"`
+	// Query is the name that a DNS probe asks for.
+	Query string `json:"query,omitempty"`
+	// Tunnel says that the backend must also answer a packet sent through the tunnel.
+	Tunnel bool `json:"tunnel,omitempty"`
+
+	Interval time.Duration `json:"interval"`
+	Timeout  time.Duration `json:"timeout"`
+	Rise     int           `json:"rise"`
+	Fall     int           `json:"fall"`
+}
+
+// Probe is a kind of health check.
+type Probe string
+
+// The probes.
+const (
+	ProbeTCP   Probe = "tcp"
+	ProbeHTTP  Probe = "http"
+	ProbeHTTPS Probe = "https"
+	ProbeDNS   Probe = "dns"
+)

@@ -1,0 +1,27 @@
+package site
+
+import "time"
+
+// Membership names a backend of one service.
+type Membership struct{ Service, Backend string }
+
+// Health is the verdict of a backend's checks.
+type Health struct {
+	State HealthState
+	// Since is when the state last changed between Up and failing. It is zero for a first verdict of Up.
+	Since time.Time
+	// Cause says why the last check failed.
+	Cause string
+}
+
+// HealthState is the outcome of enough checks in a row.
+type HealthState string
+
+// The states. The empty one means that there is no verdict yet.
+const (
+	Up HealthState = "up"
+	// Failing is a failure that overload can cause: a time-out or a wrong answer.
+	Failing HealthState = "failing"
+	// Dead is one that it cannot: the connection is refused, or there is no route to the host.
+	Dead HealthState = "dead"
+)

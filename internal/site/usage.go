@@ -1,0 +1,11 @@
+package site
+
+// Usage is a backend's list of the buckets in which it holds connections.
+type Usage struct {
+	// Settled is the settled sequence number that the backend had read a grace period before it made the list. The
+	// list says nothing about a bucket that changed after that snapshot.
+	Settled uint64 `json:"settled"`
+	// Services has an entry, perhaps empty, for each service that was looked at. Each maps a bucket in use to its
+	// number of open connections, which is 0 where only closing ones remain.
+	Services map[string]map[int]uint32 `json:"services"`
+}
