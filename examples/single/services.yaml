@@ -1,4 +1,4 @@
-# The least that a service needs: TCP, on IPVS, with equal weights.
+# The least that a service needs: TCP, on IPVS, with equal weights, checked by a connect to port 80.
 services:
   - name: web
     addresses: 192.0.2.10

@@ -12,6 +12,8 @@ groups:
 x-dns: &dns
   addresses: [192.0.2.53, "2001:db8:f::53"]
   ports: 53
+  health: {dns: example.com}
+  when_down: withdraw
   backends:
     - {name: ns1, address: 198.51.100.21}
     - {name: ns2, address: "2001:db8:2::22"}
@@ -21,6 +23,8 @@ services:
     addresses: [192.0.2.10, "2001:db8:f::10"]
     ports: [80, 443]
     engine: xdp
+    table: adaptive
+    health: {http: /healthz, host: www.example.com, tunnel: true}
     group: edge
 
   - name: customers
@@ -28,6 +32,8 @@ services:
     ports: [443, 8000-8099]
     engine: xdp
     hash: source
+    stage: canary
+    canary: [lb1]
     group: edge
 
   - name: dns-tcp

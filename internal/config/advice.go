@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
 
@@ -21,16 +22,21 @@ func advise(d *decoder, s *siteDraft, at place) {
 		d.warnf(place{at.get("tunnel")}.of("sources"), "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
 	}
 	aliases, usedGroups := table.Aliases(backendAddresses(&s.Services)), map[string]bool{}
+	weighed := map[string]bool{}
 	for i := range s.services {
 		service := &s.services[i]
-		switch {
-		case usedGroups[service.Group]:
-		case service.Group != "":
+		label, line, backends := service.label(), service.at.line, service.backends
+		if service.Group != "" {
 			usedGroups[service.Group] = true
 			group := s.groups[service.Group]
-			adviseWeights(d, "group "+quote(service.Group), group.line, group.value, aliases)
-		default:
-			adviseWeights(d, service.label(), service.at.line, service.backends, aliases)
+			label, line, backends = "group "+quote(service.Group), group.line, group.value
+		}
+		switch {
+		case !slices.ContainsFunc(backends, func(b backendDraft) bool { return b.Weight > 0 }):
+			d.warnf(line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
+		case service.Table == site.Maglev && !weighed[label]:
+			weighed[label] = true
+			adviseWeights(d, label, backends, aliases)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.groups)) {
@@ -41,7 +47,7 @@ func advise(d *decoder, s *siteDraft, at place) {
 }
 
 // adviseWeights builds the maglev table, and warns of the backend whose share is furthest off.
-func adviseWeights(d *decoder, label string, line int, backends []backendDraft, aliases map[netip.Addr]netip.Addr) {
+func adviseWeights(d *decoder, label string, backends []backendDraft, aliases map[netip.Addr]netip.Addr) {
 	var (
 		members []table.Member
 		total   float64
@@ -49,10 +55,6 @@ func adviseWeights(d *decoder, label string, line int, backends []backendDraft, 
 	for _, b := range backends {
 		members = append(members, table.Member{Alias: aliases[b.Address], Weight: b.Weight})
 		total += float64(b.Weight)
-	}
-	if total == 0 {
-		d.warnf(line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
-		return
 	}
 	members = table.Normalize(members)
 	counts := make([]int, len(members))

@@ -38,6 +38,8 @@ iptables: NFT
 xdp_mode: generic
 repair_interval: 500ms
 linger: 0
+grace: 1s
+second_hop: no
 bgp:
   asn: AS4200000000
   router_id: 198.51.100.2
@@ -79,6 +81,7 @@ func TestAgentDefaults(t *testing.T) {
 		Name: host, Roles: []site.Role{site.Balancer}, Interfaces: []string{"eth0"}, State: "/var/lib/fairlead",
 		Conductor: "http://198.51.100.1:7470", Token: "s3cret", SyncTimeout: 30 * time.Second,
 		Engines: []site.Engine{site.IPVS, site.XDP}, Iptables: "auto", XDPMode: "auto", RepairInterval: 5 * time.Second, Linger: 2 * time.Second,
+		Grace: 5 * time.Second, SecondHop: true,
 		BGP: &BGP{
 			ASN: 65001, HoldTime: 9 * time.Second, Keepalive: 3 * time.Second,
 			Peers: []Peer{{Address: netip.MustParseAddr("198.51.100.1"), ASN: 65000, Port: 179}},
@@ -104,7 +107,7 @@ func TestAgentWithEveryKey(t *testing.T) {
 		Name: "lb-7", Roles: []site.Role{site.Balancer, site.Backend}, Interfaces: []string{"eth1", "bond0.100"},
 		Addresses: []netip.Addr{v4, v6}, State: dir + "/state/${RACK}",
 		Conductor: "https://conductor.example:7470", Token: "s3cret", TLS: ClientTLS{CA: pem, Cert: pem, Key: pem}, SyncTimeout: 90 * time.Second,
-		Engines: []site.Engine{site.XDP}, Iptables: "nft", XDPMode: "generic", RepairInterval: 500 * time.Millisecond,
+		Engines: []site.Engine{site.XDP}, Iptables: "nft", XDPMode: "generic", RepairInterval: 500 * time.Millisecond, Grace: time.Second,
 		BGP: &BGP{
 			ASN: 4200000000, RouterID: v4, Communities: []string{"65000:10", "65000:1:2", "no-export"},
 			HoldTime: 30 * time.Second, Keepalive: 10 * time.Second, GracefulRestart: 2 * time.Minute,
@@ -187,7 +190,7 @@ func TestConductorTakesClientCertificatesForAToken(t *testing.T) {
 	}
 	dir := filepath.Dir(path)
 	pem := dir + "/any.pem"
-	want := &Conductor{Services: dir + "/services.yaml", State: DefaultState, Listen: "198.51.100.1:7470", TLS: ServerTLS{Cert: pem, Key: pem, ClientCA: pem}}
+	want := &Conductor{Services: dir + "/services.yaml", State: DefaultState, Listen: "198.51.100.1:7470", TLS: ServerTLS{Cert: pem, Key: pem, ClientCA: pem}, AgentTimeout: 30 * time.Second}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
 	}
@@ -195,7 +198,7 @@ func TestConductorTakesClientCertificatesForAToken(t *testing.T) {
 
 var badConductors = map[string]refusal{
 	"open API":          {edit(plainConductor, "token_file: token\n", ""), 2, "open the API to anyone"},
-	"null token":        {edit(plainConductor, ": token", ": null"), 2, "open the API to anyone"},
+	"null token":        {edit(plainConductor, ": token", ": null"), 3, "token_file has no value"},
 	"open API with TLS": {edit(plainConductor, "token_file: token", "tls: {cert: any.pem, key: any.pem}"), 2, "open the API to anyone"},
 	"no key":            {plainConductor + "tls: {cert: any.pem}", 4, `key "key" is missing`},
 	"no port":           {edit(plainConductor, ":7470", ""), 2, "not an address with a port"},

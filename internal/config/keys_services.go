@@ -1,9 +1,12 @@
 package config
 
 import (
+	"math/bits"
 	"net/netip"
+	"time"
 
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 // The drafts are results with the lines that site-wide rules need for their messages.
@@ -15,11 +18,11 @@ type (
 	}
 	serviceDraft struct {
 		Service
-		at            place
-		vips          []located[netip.Prefix]
-		ports         []located[site.PortRange]
-		backends      []backendDraft
-		stage, health string
+		at       place
+		vips     []located[netip.Prefix]
+		ports    []located[site.PortRange]
+		backends []backendDraft
+		health   healthDraft
 	}
 	backendDraft struct {
 		Backend
@@ -82,24 +85,32 @@ var serviceKind = keepFlawed(object[serviceDraft]{
 			"the ports or ranges of ports").must(),
 		field("engine", engineKind, func(s *serviceDraft) *site.Engine { return &s.Engine },
 			"the part of the kernel that forwards").or("ipvs"),
-		field("table", choice([]site.Table{site.Maglev}, "adaptive"), func(s *serviceDraft) *site.Table { return &s.Table },
+		field("table", choice([]site.Table{site.Maglev, site.Adaptive}), func(s *serviceDraft) *site.Table { return &s.Table },
 			"how buckets are given to backends").or("maglev"),
-		field("encap", choice([]site.Encap{site.FOU}, "gue"), func(s *serviceDraft) *site.Encap { return &s.Encap },
-			"the tunnel format").or("fou"),
-		field("hash", choice([]site.Hash{site.HashFlow, site.HashSource}, "quic", "session"), func(s *serviceDraft) *site.Hash { return &s.Hash },
+		field("buckets", bucketsKind, func(s *serviceDraft) *int { return &s.Buckets },
+			"the size of an adaptive table, a power of two").or("65536"),
+		field("encap", choice([]site.Encap{site.FOU, site.GUE}), func(s *serviceDraft) *site.Encap { return &s.Encap },
+			"the tunnel format; by default fou for maglev and gue for adaptive"),
+		field("hash", choice([]site.Hash{site.HashFlow, site.HashSource, site.HashQUIC, site.HashSession}), func(s *serviceDraft) *site.Hash { return &s.Hash },
 			"the part of a packet that chooses its bucket").or("flow"),
-		field("stage", choice([]string{"live"}, "standby", "canary"), func(s *serviceDraft) *string { return &s.stage },
+		field("session", sessionKind, func(s *serviceDraft) *site.Session { return &s.Session },
+			"the bytes of a UDP payload that name its session"),
+		field("clients", distinct(some("client", prefixKind)), func(s *serviceDraft) *[]netip.Prefix { return &s.Clients },
+			"the only sources whose packets are forwarded"),
+		field("stage", choice([]site.Stage{site.Standby, site.Canary, site.Live}), func(s *serviceDraft) *site.Stage { return &s.Stage },
 			"which balancers announce the VIPs").or("live"),
-		field("health", healthKind, func(s *serviceDraft) *string { return &s.health },
-			"how backends are checked").or("none"),
+		field("canary", distinct(some("balancer", nameKind)), func(s *serviceDraft) *[]string { return &s.Canary },
+			"the balancers that announce the VIPs at stage canary"),
+		field("when_down", choice([]site.WhenDown{site.Keep, site.Withdraw}), func(s *serviceDraft) *site.WhenDown { return &s.WhenDown },
+			"what becomes of the routes while no backend is healthy").or("keep"),
+		field("drain_deadline", duration(time.Second, 365*24*time.Hour), func(s *serviceDraft) *time.Duration { return &s.DrainDeadline },
+			"how long a drain waits for old connections").or("1h"),
+		field("health", healthKind, func(s *serviceDraft) *healthDraft { return &s.health },
+			"how backends are checked").or("{}"),
 		field("backends", backendsKind, func(s *serviceDraft) *[]backendDraft { return &s.backends },
 			"the servers"),
 		field("group", nameKind, func(s *serviceDraft) *string { return &s.Group },
 			"the group whose backends the service uses"),
-		planned[serviceDraft]("buckets"),
-		planned[serviceDraft]("session"),
-		planned[serviceDraft]("canary"),
-		planned[serviceDraft]("when_down"),
 	},
 	rules: serviceRules,
 }.kind())
@@ -112,17 +123,23 @@ func keepFlawed(k kind[serviceDraft]) kind[serviceDraft] {
 	}}
 }
 
-var healthKind = kind[string]{shape{scalar: "string", choices: []string{"none"}}, func(d *decoder, name string, n *node) (string, bool) {
-	if n.form == formBlank {
-		d.mismatch(name, n, "none")
-		return "", false
+var bucketsKind = refine(count(1, snapshot.MaxBuckets), func(d *decoder, name string, line, n int) (int, bool) {
+	if n&(n-1) != 0 {
+		above := 1 << bits.Len(uint(n))
+		d.errorf(line, "%s %d is not a power of two; use %d or %d", name, n, above/2, above)
+		return 0, false
 	}
-	if !isNone(n.text) {
-		d.errorf(n.line, `%s other than "none" %s; write "health: none" or remove the key`, name, unsupported)
-		return "", false
-	}
-	return "none", true
-}}
+	return n, true
+})
+
+var sessionKind = object[site.Session]{
+	keys: []key[site.Session]{
+		field("offset", integer[uint16](0, maxSessionOffset), func(s *site.Session) *uint16 { return &s.Offset },
+			"where the session's bytes start in the UDP payload").must(),
+		field("length", integer[uint8](1, site.MaxSessionLength), func(s *site.Session) *uint8 { return &s.Length },
+			"the number of bytes").must(),
+	},
+}.kind()
 
 var backendsKind = some("backend", object[backendDraft]{
 	noun:  "backend",
@@ -156,10 +173,51 @@ func serviceRules(d *decoder, s *serviceDraft, at place) {
 			d.errorf(at.of("udp"), `key "udp" needs protocol "udp"; set that, or remove the key`)
 		}
 	}
+	tableRules(d, s, at)
+	hashRules(d, s, at)
+	if s.Stage == site.Canary && !at.has("canary") {
+		d.errorf(at.of("stage"), `stage "canary" needs the balancers that announce it; list them under "canary"`)
+	}
+	s.Health = s.health.finish(d, &s.Frontend, at.get("health") != nil && at.get("health").form == formMapping)
 	switch {
 	case at.has("backends") && at.has("group"):
 		d.errorf(at.of("group"), `"backends" and "group" are both set; keep one`)
 	case !at.has("backends") && !at.has("group"):
 		d.errorf(at.line, `it has no backends; add "backends" or "group"`)
+	}
+}
+
+func tableRules(d *decoder, s *serviceDraft, at place) {
+	switch {
+	case s.Engine == site.IPVS && s.Table == site.Adaptive:
+		d.errorf(at.of("table"), `table "adaptive" needs engine "xdp"; IPVS can only run "maglev"`)
+	case s.Engine == site.IPVS && s.Encap == site.GUE:
+		d.errorf(at.of("encap"), `encap "gue" needs engine "xdp"; IPVS can only send "fou"`)
+	}
+	if s.Table == site.Maglev {
+		s.Buckets = 0
+		if at.has("buckets") {
+			d.errorf(at.of("buckets"), `key "buckets" needs table "adaptive"; a maglev table's size is fixed, so set that or remove the key`)
+		}
+	}
+	if !at.has("encap") {
+		s.Encap = site.FOU
+		if s.Table == site.Adaptive {
+			s.Encap = site.GUE
+		}
+	}
+}
+
+func hashRules(d *decoder, s *serviceDraft, at place) {
+	readsPayload := s.Hash == site.HashQUIC || s.Hash == site.HashSession
+	switch {
+	case readsPayload && s.Protocol == site.TCP:
+		d.errorf(at.of("hash"), `hash %q needs protocol "udp"; for TCP use "flow" or "source"`, s.Hash)
+	case readsPayload && s.Table == site.Maglev:
+		d.errorf(at.of("hash"), `hash %q needs table "adaptive" on engine "xdp"; a maglev table can only hash "flow" or "source"`, s.Hash)
+	case s.Hash == site.HashSession && !at.has("session"):
+		d.errorf(at.of("hash"), `hash "session" needs the bytes to hash; add "session: {offset: N, length: N}"`)
+	case s.Hash != site.HashSession && s.Hash != "" && at.has("session"):
+		d.errorf(at.of("session"), `key "session" needs hash "session"; set that, or remove the key`)
 	}
 }

@@ -59,9 +59,7 @@ func dropRepeatedPorts(d *decoder, s *serviceDraft) {
 // sweep visits prefixes in address order, wider first. Prefixes either nest or are apart, so those that
 // overlap the one in hand form a stack, and only their ports need comparing with its own.
 func sweep(d *decoder, claims []claim) {
-	slices.SortStableFunc(claims, func(a, b claim) int {
-		return cmp.Or(a.value.Addr().Compare(b.value.Addr()), cmp.Compare(a.value.Bits(), b.value.Bits()))
-	})
+	sortClaims(claims)
 	var (
 		stack []*claim
 		held  portSet
@@ -90,6 +88,12 @@ func sweep(d *decoder, claims []claim) {
 			}
 		}
 	}
+}
+
+func sortClaims(claims []claim) {
+	slices.SortStableFunc(claims, func(a, b claim) int {
+		return cmp.Or(a.value.Addr().Compare(b.value.Addr()), cmp.Compare(a.value.Bits(), b.value.Bits()))
+	})
 }
 
 func commonPorts(a, b site.PortRange) site.PortRange {

@@ -19,15 +19,17 @@ const (
 	// MaxFileSize is the size in bytes of the largest file that is read.
 	MaxFileSize = 8 << 20
 
-	maxDepth       = 32
-	maxNodes       = 4_000_000 // after aliases are expanded
-	maxProblems    = 100       // errors and warnings each
-	maxNameLength  = 128
-	maxSecretSize  = 4096
-	maxServices    = 10_000
-	maxMemberships = 1_000_000 // backends, summed over services
-	maxMatches     = 1_000_000 // addresses times ports, summed over services
-	maxWeight      = 1_000_000 // the weights of a full table still sum to less than 2^32
+	maxDepth         = 32
+	maxNodes         = 4_000_000 // after aliases are expanded
+	maxProblems      = 100       // errors and warnings each
+	maxNameLength    = 128
+	maxSecretSize    = 4096
+	maxServices      = 10_000
+	maxMemberships   = 1_000_000 // backends, summed over services
+	maxMatches       = 1_000_000 // addresses times ports, summed over services
+	maxBuckets       = 1 << 26   // summed over adaptive services
+	maxSessionOffset = 1200
+	maxWeight        = 1_000_000 // the weights of a full table still sum to less than 2^32
 )
 
 // Problem is an error or a warning, with its place.

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
 
@@ -21,7 +22,7 @@ func siteRules(d *decoder, s *siteDraft, at place) {
 		hosts.add(d, s.groups[name].value)
 		leave()
 	}
-	names, memberships, matches := map[string]int{}, 0, 0
+	names, memberships, matches, buckets := map[string]int{}, 0, 0, 0
 	s.Services.Services = make([]Service, 0, len(s.services))
 	for i := range s.services {
 		service := &s.services[i]
@@ -41,9 +42,14 @@ func siteRules(d *decoder, s *siteDraft, at place) {
 				maxMemberships, maxMatches)
 			return
 		}
+		if buckets += service.Buckets; buckets > maxBuckets {
+			d.errorf(service.at.line, `the adaptive services up to here have more than %d buckets in all; lower "buckets", or use maglev for some`, maxBuckets)
+			return
+		}
 		s.Services.Services = append(s.Services.Services, service.Service)
 	}
 	checkOverlaps(d, s.services)
+	checkStages(d, s.services)
 	hosts.checkOutsideVIPs(d, s.services)
 	if len(d.errors) == 0 && d.advise {
 		advise(d, s, at)
@@ -71,7 +77,12 @@ func (s *siteDraft) fillBackends(d *decoder, service *serviceDraft, groupNames [
 			d.errorf(service.at.of("group"), "group %q is unknown; %s", service.Group, suggest(service.Group, groupNames))
 		}
 	}
-	if len(backends) > table.MaglevSize {
+	switch {
+	case service.Buckets != 0 && len(backends) > service.Buckets:
+		d.errorf(service.at.of("buckets"), `it has %d backends and only %d buckets; raise "buckets"`, len(backends), service.Buckets)
+	case len(backends) > table.MaglevSize && service.Table == site.Adaptive:
+		d.errorf(service.at.line, "it has %d backends, and the limit is %d; split the service", len(backends), table.MaglevSize)
+	case len(backends) > table.MaglevSize:
 		d.errorf(service.at.line, "it has %d backends, and a maglev table has only %d buckets; split the service", len(backends), table.MaglevSize)
 	}
 	service.Backends = make([]Backend, len(backends))

@@ -305,7 +305,7 @@ func list[T any](noun string, item kind[T]) kind[[]T] {
 	return kind[[]T]{shape{items: &item.shape}, func(d *decoder, name string, n *node) ([]T, bool) {
 		items := n.items
 		switch {
-		case n.form == formBlank:
+		case n.form == formBlank, n.form == formNull:
 			d.mismatch(name, n, "at least one "+noun)
 			return nil, false
 		case n.form == formScalar && strings.Contains(n.text, ","):

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
@@ -29,7 +30,7 @@ const plainServices = `services:
 const jsonServices = `{
 	"$schema": "https://example.com/services.json",
 	"services": [{
-		"name": "web", "addresses": ["192.0.2.10\/32", "2001:db8::"], "ports": [80, "8000-8099"], "engine": null,
+		"name": "web", "addresses": ["192.0.2.10\/32", "2001:db8::"], "ports": [80, "8000-8099"],
 		"backends": [{"name":"a","address":"198.51.100.11","weight":10.0}, {"address": "198.51.100.12", "drain": true}]
 	}]
 }`
@@ -48,6 +49,11 @@ func edit(text string, pairs ...string) string {
 }
 
 func web(pairs ...string) string { return edit(plainServices, pairs...) }
+
+const adaptive = "engine: xdp\n    table: adaptive"
+
+// with returns the plain file with more keys in its service, from line 4.
+func with(keys ...string) string { return web("protocol: tcp", strings.Join(keys, "\n    ")) }
 
 func inUTF16(order unicode.Endianness, bom unicode.BOMPolicy) string {
 	text, _ := unicode.UTF16(order, bom).NewEncoder().String(web("\n", "\r\n"))
@@ -76,7 +82,7 @@ var sameServices = map[string]string{
 	"full-length prefix": web("192.0.2.10", "192.0.2.10/32", "100.11", "100.11/32"),
 	"bare IPv6":          web(`[192.0.2.10, "2001:db8::"]`, "\n      - 192.0.2.10\n      - 2001:db8::"),
 	"one service":        web("  - name: web", "    name: web"),
-	"defaults written":   web("protocol: tcp", "engine: ipvs\n    table: maglev\n    encap: fou\n    hash: flow\n    stage: live\n    health: none"),
+	"defaults written":   web("protocol: tcp", "engine: ipvs\n    table: maglev\n    encap: fou\n    hash: flow\n    stage: live\n    health: tcp\n    when_down: keep"),
 	"merge keys":         "x-a: &a {protocol: tcp, name: other}\nx-b: &b {protocol: udp}\n" + web("protocol: tcp", "<<: [*a, *b]"),
 	"alias":              "x-port: &http 80\n" + web("[80,", "[*http,"),
 	"JSON":               jsonServices,
@@ -90,8 +96,10 @@ func TestServicesReadTheSameHoweverSaved(t *testing.T) {
 				Name:      "web",
 				Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.10/32"), netip.MustParsePrefix("2001:db8::/128")},
 				Protocol:  site.TCP, Ports: []site.PortRange{{First: 80, Last: 80}, {First: 8000, Last: 8099}},
-				Engine: site.IPVS, Table: site.Maglev, Encap: site.FOU, Hash: site.HashFlow,
+				Engine: site.IPVS, Table: site.Maglev, Encap: site.FOU, Hash: site.HashFlow, Stage: site.Live, WhenDown: site.Keep,
 			},
+			Health:        &Health{Probe: ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3},
+			DrainDeadline: DefaultDrainDeadline,
 			Backends: []Backend{
 				{Name: "a", Address: netip.MustParseAddr("198.51.100.11"), Weight: 10},
 				{Name: "198.51.100.12", Address: netip.MustParseAddr("198.51.100.12")},
@@ -125,10 +133,11 @@ services: {name: default/dns, addresses: 192.0.2.0/28, ports: 53, protocol: udp,
 			Frontend: site.Frontend{
 				Name: "default/dns", Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/28")},
 				Protocol: site.UDP, UDP: site.Connected, Ports: []site.PortRange{{First: 53, Last: 53}},
-				Engine: site.XDP, Table: site.Maglev, Encap: site.FOU, Hash: site.HashSource,
+				Engine: site.XDP, Table: site.Maglev, Encap: site.FOU, Hash: site.HashSource, Stage: site.Live, WhenDown: site.Keep,
 			},
-			Group:    "edge",
-			Backends: []Backend{{Name: "2001:db8::1", Address: netip.MustParseAddr("2001:db8::1"), Weight: 1}},
+			DrainDeadline: DefaultDrainDeadline,
+			Group:         "edge",
+			Backends:      []Backend{{Name: "2001:db8::1", Address: netip.MustParseAddr("2001:db8::1"), Weight: 1}},
 		}},
 	}
 	if diff := cmp.Diff(want, got, compareAddresses); diff != "" {
@@ -153,6 +162,11 @@ func (r refusal) check(t *testing.T, err error) {
 
 func second(keys string) string { return plainServices + "  - {" + keys + "}\n" }
 
+func cutAt(text, word string) string {
+	before, _, _ := strings.Cut(text, word)
+	return before
+}
+
 func aliasBomb() string {
 	text := "x-0: &a0 [x, x, x, x, x, x, x, x, x, x]\n"
 	for i := 1; i < 12; i++ {
@@ -166,9 +180,9 @@ var badServices = map[string]refusal{
 	"only comments":        {"# services\n---\n", 1, "is empty"},
 	"cut after a key":      {"services:\n", 1, "services has no value"},
 	"cut after a dash":     {plainServices + "  -\n", 10, "service has no value"},
-	"cut in a list":        {plainServices[:strings.Index(plainServices, "8000")], 5, "cut short"},
-	"cut before backends":  {plainServices[:strings.Index(plainServices, "    backends")], 2, "has no backends"},
-	"cut JSON":             {jsonServices[:strings.Index(jsonServices, "weight")], 5, "not valid JSON"},
+	"cut in a list":        {cutAt(plainServices, "8000"), 5, "cut short"},
+	"cut before backends":  {cutAt(plainServices, "    backends"), 2, "has no backends"},
+	"cut JSON":             {cutAt(jsonServices, "weight"), 5, "not valid JSON"},
 	"zero-filled tail":     {plainServices + "\x00\x00", 10, "half written"},
 	"two documents":        {plainServices + "---\n" + plainServices, 10, "second document"},
 	"a list at the top":    {"- name: web\n", 1, "holds a list"},
@@ -220,24 +234,47 @@ var badServices = map[string]refusal{
 	"bad boolean":     {web("true", "maybe"), 9, "neither true nor false"},
 	"blank value":     {web(" true", ""), 9, "drain has no value"},
 
-	"tunnel ports":    {plainServices + "tunnel:\n  ports:\n    fou6: 5555\n", 12, "fou4 and fou6 are both 5555"},
-	"backend twice":   {plainServices + "      - 198.51.100.12\n", 10, "already listed on line 8"},
-	"service twice":   {second("name: web, addresses: 192.0.2.11, ports: 80, backends: 10.0.0.1"), 10, "taken by the service on line 2"},
-	"two addresses":   {second("name: b, addresses: 192.0.2.11, ports: 80, backends: {name: a, address: 10.0.0.1}"), 10, "198.51.100.11 on line 7"},
-	"two names":       {second("name: b, addresses: 192.0.2.11, ports: 80, backends: 198.51.100.11"), 10, `"a" on line 7`},
-	"no backends":     {second("name: b, addresses: 192.0.2.11, ports: 80, backends: []"), 10, "backends is empty"},
-	"unknown group":   {second("name: b, addresses: 192.0.2.11, ports: 80, group: egde") + "groups: {edge: 10.0.0.1}", 10, `did you mean "edge"?`},
-	"group and list":  {web("protocol: tcp", "group: edge") + "groups: {edge: 10.0.0.1}", 4, "keep one"},
-	"overlap":         {second("name: b, addresses: 192.0.2.0/24, ports: 8099-9000, backends: 10.0.0.1"), 10, `service "b" overlaps service "web" (line 2) on 192.0.2.10, tcp port 8099`},
-	"future table":    {web("protocol: tcp", "table: adaptive"), 4, unsupported},
-	"future buckets":  {web("protocol: tcp", "buckets: 1024"), 4, unsupported},
-	"future encap":    {web("protocol: tcp", "encap: gue"), 4, unsupported},
-	"future hash":     {web("protocol: tcp", "hash: quic"), 4, unsupported},
-	"future session":  {web("protocol: tcp", "session: {offset: 1, length: 3}"), 4, unsupported},
-	"future health":   {web("protocol: tcp", "health: {http: /healthz}"), 4, unsupported},
-	"future stage":    {web("protocol: tcp", "stage: standby"), 4, unsupported},
-	"future canary":   {web("protocol: tcp", "canary: lb1"), 4, unsupported},
-	"future withdraw": {web("protocol: tcp", "when_down: withdraw"), 4, unsupported},
+	"tunnel ports":   {plainServices + "tunnel:\n  ports:\n    fou6: 5555\n", 12, "fou4 and fou6 are both 5555"},
+	"backend twice":  {plainServices + "      - 198.51.100.12\n", 10, "already listed on line 8"},
+	"service twice":  {second("name: web, addresses: 192.0.2.11, ports: 80, backends: 10.0.0.1"), 10, "taken by the service on line 2"},
+	"two addresses":  {second("name: b, addresses: 192.0.2.11, ports: 80, backends: {name: a, address: 10.0.0.1}"), 10, "198.51.100.11 on line 7"},
+	"two names":      {second("name: b, addresses: 192.0.2.11, ports: 80, backends: 198.51.100.11"), 10, `"a" on line 7`},
+	"no backends":    {second("name: b, addresses: 192.0.2.11, ports: 80, backends: []"), 10, "backends is empty"},
+	"unknown group":  {second("name: b, addresses: 192.0.2.11, ports: 80, group: egde") + "groups: {edge: 10.0.0.1}", 10, `did you mean "edge"?`},
+	"group and list": {web("protocol: tcp", "group: edge") + "groups: {edge: 10.0.0.1}", 4, "keep one"},
+	"overlap":        {second("name: b, addresses: 192.0.2.0/24, ports: 8099-9000, backends: 10.0.0.1"), 10, `service "b" overlaps service "web" (line 2) on 192.0.2.10, tcp port 8099`},
+
+	"null weight":     {web("weight: 10", "weight: null"), 7, "weight has no value"},
+	"tilde":           {web("tcp", "~"), 4, "protocol has no value"},
+	"null list":       {with("clients: null"), 4, "clients has no value"},
+	"null health":     {with("health: null"), 4, "health has no value"},
+	"empty text":      {web("weight: 10", `weight: ""`), 7, "not a whole number"},
+	"no clients":      {with("clients: []"), 4, "clients is empty"},
+	"adaptive IPVS":   {with("table: adaptive"), 4, `service "web": table "adaptive" needs engine "xdp"; IPVS can only run "maglev"`},
+	"maglev buckets":  {with("buckets: 1024"), 4, `needs table "adaptive"`},
+	"odd buckets":     {with("buckets: 1000", adaptive), 4, "use 512 or 1024"},
+	"few buckets":     {with("buckets: 1", adaptive), 4, "2 backends and only 1 buckets"},
+	"many buckets":    {with("buckets: 2097152", adaptive), 4, "from 1 to 1048576"},
+	"GUE on IPVS":     {with("encap: gue"), 4, `needs engine "xdp"`},
+	"QUIC on TCP":     {with("hash: quic", adaptive), 4, `needs protocol "udp"`},
+	"QUIC on maglev":  {with("hash: quic", "protocol: udp"), 4, `needs table "adaptive"`},
+	"no session":      {with("hash: session", "protocol: udp", adaptive), 4, "needs the bytes"},
+	"stray session":   {with("session: {offset: 1, length: 3}"), 4, `needs hash "session"`},
+	"long session":    {with("session: {offset: 1, length: 17}", "hash: session", "protocol: udp", adaptive), 4, "from 1 to 16"},
+	"no canary":       {with("stage: canary"), 4, `list them under "canary"`},
+	"two stages":      {second("name: b, addresses: 192.0.2.0/24, ports: 81, stage: standby, backends: 10.0.0.1"), 10, `is standby and shares 192.0.2.10 with service "web" (line 2), which is live`},
+	"two canaries":    {with("stage: canary", "canary: lb1") + "  - {name: b, addresses: 192.0.2.10, ports: 81, stage: canary, canary: lb2, backends: 10.0.0.1}", 11, "canary on lb2"},
+	"health word":     {with("health: htp"), 4, `did you mean "http"?`},
+	"two probes":      {with("health: {http: /, dns: a}"), 4, "keep one"},
+	"health URL":      {with("health: {http: 'http://a/b'}"), 4, "is a URL"},
+	"health path":     {with("health: {http: healthz}"), 4, `starts with "/"`},
+	"space in path":   {with("health: {http: /a b}"), 4, "%20"},
+	"header in host":  {with(`health: {http: /, host: "a\r\nb: c"}`), 4, "is not a host"},
+	"status on TCP":   {with("health: {status: 200}"), 4, `needs "http" or "https"`},
+	"bad query":       {with("health: {dns: a..b}"), 4, "not a domain name"},
+	"slow timeout":    {with("health: {timeout: 3s}"), 4, "longer than interval 2s"},
+	"no UDP check":    {with("health: {interval: 1s}", "protocol: udp"), 4, "names no check"},
+	"port for tunnel": {with("health: {tcp: false, tunnel: true, port: 80}"), 4, "has no use"},
 }
 
 func TestBadServicesAreRefusedWithPlaceAndCause(t *testing.T) {

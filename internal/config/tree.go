@@ -38,7 +38,7 @@ type pair struct {
 
 func (n *node) get(key string) *node {
 	for _, p := range n.pairs {
-		if p.key == key && p.value.form != formNull {
+		if p.key == key {
 			return p.value
 		}
 	}

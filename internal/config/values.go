@@ -46,19 +46,15 @@ func isAlphanumeric(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9'
 }
 
-// choice declares one of a few words, in any case. Those in later belong to features that this version lacks.
-func choice[T ~string](words []T, later ...T) kind[T] {
+// choice declares one of a few words, in any case.
+func choice[T ~string](words []T) kind[T] {
 	s := textShape
 	for _, word := range words {
 		s.choices = append(s.choices, string(word))
 	}
 	return scalar(s, func(text string) (T, error) {
-		word := T(strings.ToLower(text))
-		switch {
-		case slices.Contains(words, word):
+		if word := T(strings.ToLower(text)); slices.Contains(words, word) {
 			return word, nil
-		case slices.Contains(later, word):
-			return "", fmt.Errorf("%s; use %s", unsupported, alternatives(s.choices))
 		}
 		return "", fmt.Errorf("is unknown; %s", suggest(text, s.choices))
 	})
@@ -78,6 +74,11 @@ func integer[T uint8 | uint16 | uint32](lowest, highest T) kind[T] {
 	return scalar(shape{scalar: "integer", min: uint64(lowest), max: uint64(highest)}, func(text string) (T, error) {
 		return parseInteger(text, lowest, highest)
 	})
+}
+
+// count declares a whole number that the result holds as an int.
+func count(lowest, highest uint32) kind[int] {
+	return refine(integer(lowest, highest), func(_ *decoder, _ string, _ int, n uint32) (int, bool) { return int(n), true })
 }
 
 // parseInteger always reads decimal, so 0443 is 443. It takes 2.0, which programs that write JSON produce.
