@@ -10,6 +10,7 @@ type verb string
 
 const (
 	addService        verb = "add"
+	startService      verb = "start"
 	deleteService     verb = "delete"
 	addDestination    verb = "add destination"
 	deleteDestination verb = "delete destination"
@@ -86,11 +87,12 @@ func diffService(have, want *Service) ([]change, error) {
 	return changes, nil
 }
 
+// build gives a service its scheduler last, so that the kernel fills the table once, not once for each destination.
 func build(s *Service) ([]change, error) {
 	if !owned(s.Mark) {
 		return nil, fmt.Errorf("the mark is not the driver's; use one from %#x to %#x", FirstMark, LastMark)
 	}
-	changes := slices.Grow([]change{{verb: addService, service: s}}, len(s.Destinations))
+	changes := slices.Grow([]change{{verb: addService, service: s}}, len(s.Destinations)+1)
 	seen := make(map[netip.Addr]bool, len(s.Destinations))
 	for _, d := range s.Destinations {
 		switch {
@@ -104,7 +106,7 @@ func build(s *Service) ([]change, error) {
 		seen[d.Address] = true
 		changes = append(changes, change{addDestination, s, d})
 	}
-	return changes, nil
+	return append(changes, change{verb: startService, service: s}), nil
 }
 
 const maxWeight = 1<<31 - 1

@@ -132,7 +132,10 @@ func (k netlinkKernel) do(c change) error {
 	}
 	switch c.verb {
 	case addService:
+		s.SchedName = "none"
 		return k.handle.NewService(s)
+	case startService:
+		return k.handle.UpdateService(s)
 	case deleteService:
 		return k.handle.DelService(s)
 	case addDestination:

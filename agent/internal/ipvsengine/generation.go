@@ -143,23 +143,24 @@ func asTheyAre(live []ipvs.ServiceStats) []ipvs.Service {
 	return services
 }
 
-// retire returns the generations to keep, without the backends that have left their services, and whether that differs
-// from live. An old generation is kept while it has entries.
+// retire returns the generations to keep, without the backends that must get nothing, and whether that differs from
+// live. An old generation is kept while it has entries, unless the second hop has taken over.
 func retire(services []snapshot.Service, live []ipvs.ServiceStats, now state) (keep []ipvs.Service, changed bool) {
 	// A generation whose owner is unknown may keep the backends of any service.
-	backends := map[string]map[netip.Addr]bool{"": {}}
+	backends, handedOver := map[string]map[netip.Addr]bool{"": {}}, map[string]bool{}
 	for i := range services {
-		aliases := setOf(slices.Collect(maps.Keys(backendNames(&services[i]))))
-		backends[services[i].Name] = aliases
-		maps.Copy(backends[""], aliases)
+		s := &services[i]
+		backends[s.Name], handedOver[s.Name] = reachable(s), s.Change.Phase == snapshot.HandedOver
+		maps.Copy(backends[""], backends[s.Name])
 	}
 	for _, have := range live {
 		g, s := now.Generations[have.Mark], have.Service
 		s.Destinations = slices.DeleteFunc(slices.Clone(s.Destinations), func(d ipvs.Destination) bool {
 			return !backends[g.Service][d.Address]
 		})
-		inUse := g.Active || slices.ContainsFunc(s.Destinations, func(d ipvs.Destination) bool {
-			return entries(have.Counters[d.Address]) > 0
+		inUse := g.Active || !handedOver[g.Service] && slices.ContainsFunc(s.Destinations, func(d ipvs.Destination) bool {
+			c := have.Counters[d.Address]
+			return c.Active > 0 || c.Inactive > 0
 		})
 		if inUse {
 			keep = append(keep, s)
@@ -167,6 +168,23 @@ func retire(services []snapshot.Service, live []ipvs.ServiceStats, now state) (k
 		changed = changed || !inUse || len(s.Destinations) < len(have.Destinations)
 	}
 	return keep, changed
+}
+
+// reachable returns the aliases to which a service may send packets. Current always counts, or the table built from it
+// would be edited, and built again on every pass.
+func reachable(s *snapshot.Service) map[netip.Addr]bool {
+	aliases := make(map[netip.Addr]bool, len(s.Backends))
+	for _, family := range families(s.Addresses) {
+		for i := range s.Backends {
+			if b := &s.Backends[i]; !b.Gone() {
+				aliases[aliasIn(family, b.Alias)] = true
+			}
+		}
+		for _, m := range s.Current {
+			aliases[aliasIn(family, m.Alias)] = true
+		}
+	}
+	return aliases
 }
 
 // backendNames maps the aliases of a service's backends, in the families that it serves, to their names.
@@ -181,5 +199,3 @@ func backendNames(s *snapshot.Service) map[netip.Addr]string {
 	}
 	return names
 }
-
-func entries(c ipvs.Counters) uint64 { return uint64(c.Active) + uint64(c.Inactive) }

@@ -26,6 +26,7 @@ const (
 	noService      = dropPrefix + "no-service"
 	noBackend      = dropPrefix + "no-backend"
 	wrongInterface = dropPrefix + "wrong-interface"
+	notAllowed     = dropPrefix + "not-allowed"
 	sourcePort20   = dropPrefix + "source-port-20"
 	tooBig         = dropPrefix + "too-big"
 
@@ -43,18 +44,22 @@ const (
 // frontend is a service in one family, with the mark of its active generation.
 type frontend struct {
 	*site.Frontend
-	vips  []netip.Prefix
-	mark  uint32
-	empty bool
+	family iptables.Family
+	vips   []netip.Prefix
+	mark   uint32
+	// empty has no backend for new connections, and deserted none for old ones either.
+	empty, deserted bool
 }
 
 func frontends(services []snapshot.Service, marks map[side]uint32) []frontend {
 	var list []frontend
 	for i := range services {
 		s := &services[i]
+		empty := len(s.Current) == 0
+		deserted := empty && len(reachable(s)) == 0
 		for _, family := range families(s.Addresses) {
 			if mark, ok := marks[side{s.Name, family}]; ok {
-				list = append(list, frontend{&s.Frontend, inFamily(family, s.Addresses), mark, len(s.Current) == 0})
+				list = append(list, frontend{&s.Frontend, family, inFamily(family, s.Addresses), mark, empty, deserted})
 			}
 		}
 	}
@@ -97,6 +102,7 @@ func chains(host Config, ports site.TunnelPorts, frontends []frontend, closed []
 		out := untrackTunnels(family, host.Sources, ports)
 		if len(own) > 0 {
 			r.addInput(host, r.addVIPs(own, marking))
+			r.addClients(frontends)
 			r.add(tooBig, []iptables.Rule{{"-j", "RETURN"}})
 			out = append([]iptables.Rule{
 				// The tunnel packet would inherit the mark, and IPVS would schedule it again.
@@ -162,8 +168,22 @@ func (r *ruleSet) addInput(host Config, findVIP []iptables.Rule) {
 		// Conntrack sees one direction only, so it would call the packets invalid, and many firewalls drop those.
 		{"-j", "CT", "--notrack"},
 	})
-	for _, reason := range []string{noService, noBackend, wrongInterface, sourcePort20} {
+	for _, reason := range []string{noService, noBackend, wrongInterface, notAllowed, sourcePort20} {
 		r.add(reason, []iptables.Rule{{"-j", "DROP"}})
+	}
+}
+
+// addClients adds a chain for each frontend that only some sources may use.
+func (r *ruleSet) addClients(frontends []frontend) {
+	for _, f := range frontends {
+		if f.family != r.family || len(f.Clients) == 0 {
+			continue
+		}
+		var rules []iptables.Rule
+		for _, source := range inFamily(r.family, f.Clients) {
+			rules = append(rules, iptables.Rule{"-s", source.String(), "-j", "RETURN"})
+		}
+		r.add(chainName("src", f.Name), append(rules, iptables.Rule{"-g", notAllowed}))
 	}
 }
 
@@ -178,7 +198,7 @@ func (r *ruleSet) addVIPs(vips []netip.Prefix, marking map[netip.Prefix][]iptabl
 		for ; len(vips) > 0 && outer.Overlaps(vips[0]); vips = vips[1:] {
 			rules = append(rules, marking[vips[0]]...)
 		}
-		r.add(chainName("vip", outer), append(rules, iptables.Rule{"-m", "mark", "!", "--mark", ourMarks(), "-g", noService}))
+		r.add(chainName("vip", outer.String()), append(rules, iptables.Rule{"-m", "mark", "!", "--mark", ourMarks(), "-g", noService}))
 		outermost = append(outermost, outer)
 	}
 	return r.branch(outermost, 0)
@@ -196,9 +216,9 @@ func (r *ruleSet) branch(vips []netip.Prefix, depth int) []iptables.Rule {
 		for n < len(vips) && block.Contains(vips[n].Addr()) {
 			n++
 		}
-		target := chainName("net", block)
+		target := chainName("net", block.String())
 		if n == 1 {
-			block, target = vips[0], chainName("vip", vips[0])
+			block, target = vips[0], chainName("vip", vips[0].String())
 		} else {
 			r.add(target, r.branch(vips[:n], depth+1))
 		}
@@ -215,8 +235,8 @@ func commonBits(first, last netip.Prefix) int {
 	return bits
 }
 
-func chainName(kind string, p netip.Prefix) string {
-	sum := sha256.Sum256([]byte(p.String()))
+func chainName(kind, subject string) string {
+	sum := sha256.Sum256([]byte(subject))
 	return fmt.Sprintf("%s-%x", kind, sum[:8])
 }
 
@@ -226,8 +246,11 @@ func (f frontend) rules(vip netip.Prefix) []iptables.Rule {
 	var rules []iptables.Rule
 	for _, ports := range f.Ports {
 		match := slices.Concat(to, iptables.Rule{"-p", string(f.Protocol), "--dport", fmt.Sprintf("%d:%d", ports.First, ports.Last)})
+		if len(f.Clients) > 0 {
+			rules = append(rules, slices.Concat(match, iptables.Rule{"-j", chainName("src", f.Name)}))
+		}
 		switch {
-		case f.empty && f.Protocol == site.TCP:
+		case f.empty && !f.deserted && f.Protocol == site.TCP:
 			// IPVS would refuse the connection. Open ones go on, by their entries in old generations.
 			rules = append(rules, slices.Concat(match, iptables.Rule{"--syn", "-g", noBackend}))
 		case f.empty:

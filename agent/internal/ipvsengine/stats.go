@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/ipvs"
 )
@@ -14,7 +16,7 @@ type Stats struct {
 	// Services are keyed by name.
 	Services map[string]ServiceStats
 	// Drops counts packets by the reason that they were not forwarded: "no-service", "no-backend", "wrong-interface",
-	// "source-port-20" and "too-big". The last counts every such error that the host sends.
+	// "not-allowed", "source-port-20" and "too-big". The last counts every such error that the host sends.
 	Drops map[string]uint64
 	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, sysctl and localvip.
 	Writes map[string]uint64
@@ -33,7 +35,9 @@ type ServiceStats struct {
 // generation is deleted.
 type Counters struct {
 	Packets, Bytes uint64
-	// Connections is the number of entries that IPVS holds, for open connections and for those lately closed.
+	// Connections is the number of entries that a drain should wait for, over all generations: established TCP
+	// connections, or UDP flows that have not timed out. Half-open and half-closed connections count as one, and only
+	// until they fall silent, since IPVS does not tell them from closed ones.
 	Connections uint64
 }
 
@@ -64,7 +68,7 @@ func (e *Engine) Stats(ctx context.Context) (Stats, error) {
 func (e *Engine) read(ctx context.Context) (ipvs.Stats, error) {
 	kernel, err := e.ipvs.Stats(ctx)
 	if err == nil {
-		e.ledger = e.ledger.next(e.services, kernel.Services, e.store.state)
+		e.ledger = e.ledger.next(e.services, kernel.Services, e.store.state, time.Now())
 	}
 	return kernel, err
 }
@@ -73,7 +77,16 @@ func (e *Engine) read(ctx context.Context) (ipvs.Stats, error) {
 type ledger struct {
 	services map[string]ServiceStats
 	// booked is each destination's reading when it was last added in.
-	booked map[destination]ipvs.Counters
+	booked map[destination]reading
+}
+
+// closingSilence is how long a backend with no established connection must get no packet to count as empty.
+const closingSilence = 10 * time.Second
+
+type reading struct {
+	ipvs.Counters
+	// heard is when a packet or a new entry was last noticed.
+	heard time.Time
 }
 
 type destination struct {
@@ -81,11 +94,11 @@ type destination struct {
 	alias netip.Addr
 }
 
-func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, now state) ledger {
-	next := ledger{services: make(map[string]ServiceStats, len(services)), booked: make(map[destination]ipvs.Counters, len(l.booked))}
+func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, owners state, now time.Time) ledger {
+	next := ledger{services: make(map[string]ServiceStats, len(services)), booked: make(map[destination]reading, len(l.booked))}
 	generations := map[string][]ipvs.ServiceStats{}
 	for _, g := range live {
-		name := now.Generations[g.Mark].Service
+		name := owners.Generations[g.Mark].Service
 		generations[name] = append(generations[name], g)
 	}
 	for i := range services {
@@ -100,10 +113,15 @@ func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, now 
 			stats.Backends[b.Name] = Counters{Packets: old.Backends[b.Name].Packets, Bytes: old.Backends[b.Name].Bytes}
 		}
 		for _, g := range generations[s.Name] {
-			for alias, reading := range g.Counters {
+			for alias, counters := range g.Counters {
 				at := destination{g.Mark, alias}
-				more := since(l.booked[at], reading)
-				next.booked[at], stats.Counters = reading, stats.plus(more)
+				last := l.booked[at]
+				r, more := reading{counters, last.heard}, since(last.Counters, counters)
+				if more.Packets > 0 || counters.Inactive > last.Inactive {
+					r.heard = now
+				}
+				more.Connections = r.connections(&s.Frontend, now)
+				next.booked[at], stats.Counters = r, stats.plus(more)
 				if name, ok := names[alias]; ok {
 					stats.Backends[name] = stats.Backends[name].plus(more)
 				}
@@ -118,5 +136,18 @@ func since(last, now ipvs.Counters) Counters {
 	if now.Packets < last.Packets || now.Bytes < last.Bytes {
 		last = ipvs.Counters{} // someone zeroed the counters
 	}
-	return Counters{Packets: now.Packets - last.Packets, Bytes: now.Bytes - last.Bytes, Connections: entries(now)}
+	return Counters{Packets: now.Packets - last.Packets, Bytes: now.Bytes - last.Bytes}
+}
+
+func (r reading) connections(f *site.Frontend, now time.Time) uint64 {
+	switch {
+	case f.Protocol == site.UDP && f.UDP == site.Datagram:
+		return 0
+	case f.Protocol == site.UDP:
+		return uint64(r.Inactive)
+	case r.Active == 0 && r.Inactive > 0 && now.Sub(r.heard) < closingSilence:
+		return 1
+	default:
+		return uint64(r.Active)
+	}
 }
