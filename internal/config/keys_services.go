@@ -37,6 +37,8 @@ var servicesFile = object[siteDraft]{
 			"the site's services").must(),
 		field("groups", named("group", backendsKind), func(s *siteDraft) *map[string]located[[]backendDraft] { return &s.groups },
 			"named lists of backends that services share"),
+		field("filter", filterKind, func(s *siteDraft) *[]site.Rule { return &s.Filter },
+			"the rules of the drop filter"),
 		field("tunnel", tunnelKind, func(s *siteDraft) *site.Tunnel { return &s.Tunnel },
 			"the settings of the tunnels between balancers and backends").or("{}"),
 	},
