@@ -25,3 +25,6 @@ const (
 	// Dead is one that it cannot: the connection is refused, or there is no route to the host.
 	Dead HealthState = "dead"
 )
+
+// ProbePort is the UDP port, closed on any backend, that the packet inside a tunnel probe is sent to.
+const ProbePort = 9

@@ -1,0 +1,274 @@
+// Package health checks backends, and turns runs of results into verdicts.
+package health
+
+import (
+	"context"
+	"iter"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
+
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+)
+
+// maxSockets keeps probes well inside the usual range of ephemeral ports.
+const maxSockets = 16384
+
+// Monitor runs the health checks of a site. It is safe for concurrent use.
+type Monitor struct {
+	log      *slog.Logger
+	complain rate.Sometimes
+	changed  chan struct{}
+	// sockets holds a token for each probe under way.
+	sockets chan struct{}
+	running sync.WaitGroup
+
+	mu      sync.Mutex
+	closed  bool
+	checks  map[target]*check
+	members map[site.Membership]*check
+	tunnels map[netip.Addr]*tunnel
+}
+
+// target is all that makes one check differ from another.
+type target struct {
+	config.Health
+	address netip.Addr
+	// via is zero unless Tunnel is set.
+	via entrance
+}
+
+// New returns a Monitor with no checks.
+func New(log *slog.Logger) *Monitor {
+	return &Monitor{
+		log:      log,
+		complain: rate.Sometimes{Interval: time.Minute},
+		changed:  make(chan struct{}, 1),
+		sockets:  make(chan struct{}, socketBudget()),
+	}
+}
+
+// socketBudget leaves half of the process's descriptors to the rest of it.
+func socketBudget() uint64 {
+	limit := unix.Rlimit{Cur: 1024}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // The traditional limit stands in.
+	return max(1, min(limit.Cur/2, maxSockets))
+}
+
+// Set starts and stops checks to match cfg. A backend keeps its verdict even if the settings of its check change, so
+// that a reload never puts a failed one back.
+func (m *Monitor) Set(cfg *config.Services) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return
+	}
+	checks, members := map[target]*check{}, map[site.Membership]*check{}
+	var fresh []*check
+	for member, t := range targets(cfg) {
+		c := checks[t]
+		if c == nil {
+			c = m.checks[t]
+		}
+		if c == nil {
+			c = &check{target: t}
+			fresh = append(fresh, c)
+		}
+		if old := m.members[member]; old != nil && old.address == t.address && c.tally.State == "" && c != old {
+			c.tally = tally{Health: old.tally.Health}
+		}
+		checks[t], members[member] = c, c
+	}
+	for t, c := range m.checks {
+		if checks[t] == nil {
+			c.stop()
+		}
+	}
+	m.checks, m.members = checks, members
+	m.setTunnels()
+	now := time.Now()
+	for i, c := range fresh {
+		m.start(c, now, i, len(fresh))
+	}
+}
+
+func targets(cfg *config.Services) iter.Seq2[site.Membership, target] {
+	return func(yield func(site.Membership, target) bool) {
+		for i := range cfg.Services {
+			s := &cfg.Services[i]
+			if s.Health == nil {
+				continue
+			}
+			for _, b := range s.Backends {
+				t := target{Health: *s.Health, address: b.Address}
+				if t.Tunnel {
+					t.via = entranceOf(s.Encap, cfg.Tunnel.Ports, b.Address)
+				}
+				if !yield(site.Membership{Service: s.Name, Backend: b.Name}, t) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (m *Monitor) setTunnels() {
+	tunnels, entrances := map[netip.Addr]*tunnel{}, map[netip.Addr][]entrance{}
+	for t := range m.checks {
+		if t.Tunnel && !slices.Contains(entrances[t.address], t.via) {
+			entrances[t.address] = append(entrances[t.address], t.via)
+		}
+	}
+	for address, all := range entrances {
+		t := m.tunnels[address]
+		if t == nil {
+			t = newTunnel(address, m.notify)
+		}
+		t.entrances.Store(int32(len(all)))
+		tunnels[address] = t
+	}
+	m.tunnels = tunnels
+}
+
+// Verdicts returns the verdict of every checked backend that has one yet.
+func (m *Monitor) Verdicts() map[site.Membership]site.Health {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	verdicts := make(map[site.Membership]site.Health, len(m.members))
+	for member, c := range m.members {
+		if c.tally.State != "" {
+			verdicts[member] = c.tally.Health
+		}
+	}
+	return verdicts
+}
+
+// Changed fires when the State of a verdict changes, and when the routes change what Probers returns.
+func (m *Monitor) Changed() <-chan struct{} { return m.changed }
+
+func (m *Monitor) notify() {
+	select {
+	case m.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Probers returns the local addresses that tunnel probes come from, in order.
+func (m *Monitor) Probers() []netip.Addr {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	sources := map[netip.Addr]bool{}
+	for _, t := range m.tunnels {
+		if source := t.source.Load(); source != nil {
+			sources[*source] = true
+		}
+	}
+	return slices.SortedFunc(maps.Keys(sources), netip.Addr.Compare)
+}
+
+// Close stops every check, and waits until their sockets are closed.
+func (m *Monitor) Close() {
+	m.mu.Lock()
+	m.closed = true
+	for _, c := range m.checks {
+		c.stop()
+	}
+	m.mu.Unlock()
+	m.running.Wait()
+}
+
+// check is the schedule and the verdict of one target, under the Monitor's lock. Between probes it is only a timer.
+type check struct {
+	target
+	tally tally
+	// slot is the place of the coming probe in the check's cycle.
+	slot   time.Time
+	timer  *time.Timer
+	cancel context.CancelFunc
+}
+
+func (c *check) stop() {
+	c.cancel()
+	c.timer.Stop()
+}
+
+// start gives the i-th of n new checks its own part of the interval.
+func (m *Monitor) start(c *check, now time.Time, i, n int) {
+	ctx, cancel := context.WithCancel(context.Background())
+	c.cancel = cancel
+	offset := c.Interval * time.Duration(i) / time.Duration(n)
+	c.slot = now.Add(offset)
+	// A backend should not wait for its slot to be found up, so one probe goes ahead of the cycle.
+	early := time.Duration(i) * time.Millisecond
+	m.schedule(ctx, c, min(early, offset), early < offset)
+}
+
+func (m *Monitor) schedule(ctx context.Context, c *check, after time.Duration, ahead bool) {
+	c.timer = time.AfterFunc(after, func() { m.run(ctx, c, ahead) })
+}
+
+func (m *Monitor) run(ctx context.Context, c *check, ahead bool) {
+	m.mu.Lock()
+	if ctx.Err() != nil {
+		m.mu.Unlock()
+		return
+	}
+	m.running.Add(1)
+	defer m.running.Done()
+	through := m.tunnels[c.address]
+	m.mu.Unlock()
+
+	// The wait for a socket is not the backend's doing, so the time-out starts after it.
+	select {
+	case m.sockets <- struct{}{}:
+	case <-ctx.Done():
+		return
+	}
+	got, err := c.probe(ctx, through)
+	<-m.sockets
+
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if ctx.Err() != nil {
+		return
+	}
+	now := time.Now()
+	switch {
+	case err != nil:
+		m.complain.Do(func() {
+			m.log.Warn("health checks cannot run, so verdicts stay as they are", "backend", c.address, "error", err)
+		})
+	case !ahead || c.tally.State == "" && got.state == site.Up:
+		m.record(c, got, now)
+	}
+	if !ahead {
+		c.slot = nextSlot(c.slot, now, c.Interval)
+	}
+	wait := c.slot.Sub(now)
+	if got.timedOut && c.tally.suspect() {
+		// Starting early makes the last time-out end on its slot, not begin there.
+		wait -= c.Timeout
+	}
+	m.schedule(ctx, c, wait, false)
+}
+
+func (m *Monitor) record(c *check, got result, now time.Time) {
+	was := c.tally.State
+	c.tally = c.tally.add(got, c.Rise, c.Fall, now)
+	if c.tally.State != was {
+		m.log.Debug("health changed", "backend", c.address, "state", c.tally.State, "cause", c.tally.Cause)
+		m.notify()
+	}
+}
+
+// nextSlot skips the slots that a stalled process missed, so that they do not run in a burst.
+func nextSlot(slot, now time.Time, interval time.Duration) time.Time {
+	return slot.Add(max(1, now.Sub(slot)/interval) * interval) //nolint:durationcheck // The quotient is a count.
+}

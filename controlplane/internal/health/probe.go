@@ -1,0 +1,103 @@
+package health
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+)
+
+// wrongAnswer is a failure that already has its words.
+type wrongAnswer string
+
+func (w wrongAnswer) Error() string { return string(w) }
+
+// probe checks the backend once. An error means that this host could not, and says nothing of the backend.
+func (t *target) probe(ctx context.Context, through *tunnel) (result, error) {
+	ctx, cancel := context.WithTimeout(ctx, t.Timeout)
+	defer cancel()
+	if t.Probe != "" {
+		if err := t.ask(ctx); err != nil {
+			return judge(fmt.Sprintf("%s port %d", t.Probe, t.Port), err, t.Timeout)
+		}
+	}
+	if t.Tunnel {
+		if err := through.probe(ctx, t.via); err != nil {
+			return judge(fmt.Sprintf("%s tunnel port %d", t.via.encap, t.via.port), err, t.Timeout)
+		}
+	}
+	return result{state: site.Up}, nil
+}
+
+func (t *target) ask(ctx context.Context) error {
+	network := "tcp"
+	if t.Probe == config.ProbeDNS {
+		network = "udp"
+	}
+	dialer := net.Dialer{KeepAlive: -1}
+	conn, err := dialer.DialContext(ctx, network, netip.AddrPortFrom(t.address, t.Port).String())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer interrupt(ctx, conn)()
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		// A reset leaves no TIME_WAIT socket or conntrack entry behind. A large site would keep 300,000 of them.
+		_ = tcp.SetLinger(0)
+	}
+	switch t.Probe {
+	case config.ProbeHTTP, config.ProbeHTTPS:
+		return t.askHTTP(conn)
+	case config.ProbeDNS:
+		return askDNS(conn, t.Query)
+	default:
+		return nil
+	}
+}
+
+// interrupt ends conn's reads and writes when ctx ends.
+func interrupt(ctx context.Context, conn net.Conn) (stop func() bool) {
+	return context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+}
+
+// judge gives a failure words that stay the same from one probe to the next: no source port, and no text of the backend's.
+func judge(what string, err error, timeout time.Duration) (result, error) {
+	r := result{state: site.Failing, cause: "malformed answer"}
+	errno, _ := errors.AsType[syscall.Errno](err)
+	switch errno {
+	case syscall.EMFILE, syscall.ENFILE, syscall.ENOBUFS, syscall.ENOMEM, syscall.EADDRINUSE, syscall.EAGAIN:
+		return result{}, err
+	case syscall.ECONNREFUSED, syscall.EHOSTUNREACH:
+		r.state = site.Dead
+	}
+	var (
+		wrong  wrongAnswer
+		notTLS tls.RecordHeaderError
+		remote *net.OpError
+	)
+	switch {
+	case errors.As(err, &wrong):
+		r.cause = string(wrong)
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
+		r.cause, r.timedOut = fmt.Sprintf("no answer in %v", timeout), true
+	case errno != 0:
+		r.cause = errno.Error()
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
+		r.cause = "closed before a whole answer"
+	case errors.As(err, &notTLS):
+		r.cause = "the answer is not TLS"
+	case errors.As(err, &remote) && remote.Op == "remote error":
+		r.cause = remote.Err.Error()
+	}
+	r.cause = what + ": " + r.cause
+	return r, nil
+}
