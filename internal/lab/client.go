@@ -12,7 +12,10 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
@@ -92,7 +95,10 @@ func (c *Client) request(ctx context.Context, vip netip.Addr, path string, uploa
 	dial := func(_ context.Context, network, address string) (net.Conn, error) {
 		return c.DialContext(ctx, network, address)
 	}
-	response, err := (&http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}).Do(request)
+	// The client closes first, so that no TIME_WAIT socket holds a bucket on the backend.
+	transport := &http.Transport{DialContext: dial}
+	defer transport.CloseIdleConnections()
+	response, err := (&http.Client{Transport: transport}).Do(request)
 	if err != nil {
 		return answer, "", err
 	}
@@ -130,6 +136,9 @@ type Conn struct {
 func (c *Client) Dial(ctx context.Context, protocol site.Protocol, vip netip.Addr, sourcePort uint16) (*Conn, error) {
 	target := netip.AddrPortFrom(vip, EchoPort)
 	dialer := &net.Dialer{KeepAlive: -1}
+	if sourcePort != 0 && protocol == site.TCP {
+		dialer.Control = reuseAddress
+	}
 	if source := netip.AddrPortFrom(c.AddressFor(vip), sourcePort); protocol == site.UDP {
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(source)
 	} else {
@@ -150,6 +159,12 @@ func (c *Client) Dial(ctx context.Context, protocol site.Protocol, vip netip.Add
 		}
 	}
 	return conn, nil
+}
+
+// reuseAddress lets a connection take the port of one in TIME_WAIT.
+func reuseAddress(_, _ string, raw syscall.RawConn) (err error) {
+	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) })
+	return errors.Join(controlErr, err)
 }
 
 // Ask makes one exchange of size bytes on a connection of its own.
@@ -215,6 +230,24 @@ func (c *Conn) awaitReply(sent []byte) error {
 			return nil
 		}
 	}
+}
+
+// Retransmits counts the segments that a TCP connection has sent again, its SYN included.
+func (c *Conn) Retransmits() (int, error) {
+	tcp, ok := c.socket.(*net.TCPConn)
+	if !ok {
+		return 0, errors.New("only TCP retransmits")
+	}
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var info *unix.TCPInfo
+	controlErr := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO) })
+	if err := errors.Join(controlErr, err); err != nil {
+		return 0, err
+	}
+	return int(info.Total_retrans), nil
 }
 
 // Close closes the connection.

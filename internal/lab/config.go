@@ -101,10 +101,15 @@ func (s Service) yaml() string {
 		"name": s.Name, "addresses": list(s.VIPs...), "protocol": string(s.Protocol),
 		"ports": list(s.Ports...), "engine": string(s.Engine),
 	}.entries(s.Keys)
-	if _, replaced := s.Keys["backends"]; !replaced {
+	if _, replaced := s.Keys["backends"]; !replaced && s.Keys["group"] == "" {
 		entries = append(entries, backends)
 	}
 	return "  - " + strings.Join(entries, "\n    ") + "\n"
+}
+
+// ConductorAddress is where the conductor's API listens on TCP. Its token is in the file "token" in Dir.
+func (l *Lab) ConductorAddress() netip.AddrPort {
+	return netip.AddrPortFrom(l.Conductor.IPv4, conductorPort)
 }
 
 // ServicesFile is the path of the site's services file.
@@ -118,7 +123,11 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 			sources = append(sources, single(h.IPv4), single(h.IPv6))
 		}
 	}
-	text := "tunnel:\n  sources: " + list(sources...) + "\nservices:\n"
+	text := strings.Join(Keys{"tunnel": "{sources: " + list(sources...) + "}"}.entries(l.ServicesKeys), "\n")
+	if len(services) == 0 {
+		return text + "\nservices: []\n"
+	}
+	text += "\nservices:\n"
 	for _, s := range services {
 		text += l.withDefaults(s).yaml()
 	}
@@ -127,10 +136,6 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 
 // WriteServices replaces the services file. Daemons see it at Start or Reload.
 func (l *Lab) WriteServices(services ...Service) error {
-	l.services = nil
-	for _, s := range services {
-		l.services = append(l.services, l.withDefaults(s))
-	}
 	return l.writeFile(servicesName, l.ServicesYAML(services...))
 }
 
@@ -159,10 +164,11 @@ func (h *Host) writeConfig() error {
 		keys["services"] = servicesName
 	}
 	if conductor != nil {
-		address := netip.AddrPortFrom(conductor.IPv4, conductorPort).String()
+		address := h.lab.ConductorAddress().String()
 		keys["token_file"] = "token"
 		if h == conductor {
 			keys["listen"] = address
+			maps.Copy(keys, h.lab.options.ConductorKeys)
 		} else {
 			keys["conductor"] = "http://" + address
 		}
@@ -172,6 +178,7 @@ func (h *Host) writeConfig() error {
 			"name": h.Name, "roles": list(h.Roles...), "engines": list(h.Engines...),
 			"interfaces": list(Device), "addresses": list(h.IPv4, h.IPv6), "bgp": h.bgpConfig(),
 		})
+		maps.Copy(keys, h.lab.options.AgentKeys)
 	}
 	return h.lab.writeFile(filepath.Base(h.ConfigFile()), strings.Join(keys.entries(h.Keys), "\n")+"\n")
 }

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
@@ -42,9 +43,10 @@ type Host struct {
 	// Server answers clients. It is nil on a host that is no backend.
 	Server *Server
 
-	lab    *Lab
-	subnet subnet
-	daemon *netns.Process // nil once asked to end
+	lab     *Lab
+	subnet  subnet
+	daemon  *netns.Process // nil once asked to end
+	started time.Time
 }
 
 // AddHost plugs a machine in, and starts its Server if it is a backend.
@@ -156,6 +158,7 @@ func (h *Host) Start(ctx context.Context) error {
 	// The daemon outlives ctx, which bounds only the start.
 	cmd := h.command(context.WithoutCancel(ctx), command, "-c", h.ConfigFile())
 	var err error
+	h.started = time.Now()
 	h.daemon, err = startLogged(h.Namespace, cmd, h.StateDir()+".log")
 	return err
 }

@@ -46,6 +46,8 @@ type Options struct {
 	MTU, ClientMTU int
 	// Standalone gives every agent the services file, in place of a conductor.
 	Standalone bool
+	// AgentKeys and ConductorKeys change every such file, before a host's own Keys do.
+	AgentKeys, ConductorKeys Keys
 }
 
 // Lab is a site. It starts as a client, a router and a stopped conductor.
@@ -58,10 +60,11 @@ type Lab struct {
 	Conductor *Host
 	// Hosts are in the order in which they were added, the conductor's too.
 	Hosts []*Host
+	// ServicesKeys change the top of the services file, from the next WriteServices.
+	ServicesKeys Keys
 
-	options  Options
-	services []Service
-	undo     []func()
+	options Options
+	undo    []func()
 }
 
 // New builds an empty site. It needs root.
@@ -152,7 +155,7 @@ func (l *Lab) Start(ctx context.Context) error {
 
 // Logs returns what each process has printed, for a report of a failure.
 func (l *Lab) Logs() string {
-	const keep = 8 << 10
+	const keep = 4 << 10
 	paths, _ := filepath.Glob(filepath.Join(l.Dir, "*.log")) // the pattern is valid
 	var all string
 	for _, path := range paths {
@@ -163,6 +166,19 @@ func (l *Lab) Logs() string {
 		all += fmt.Sprintf("── %s ──\n%s", filepath.Base(path), log)
 	}
 	return all
+}
+
+// CopyFiles copies the logs and configuration files to a directory that outlasts the lab.
+func (l *Lab) CopyFiles(dir string) error {
+	entries, err := os.ReadDir(l.Dir)
+	errs := []error{err, os.MkdirAll(dir, 0o755)}
+	for _, entry := range entries {
+		if entry.Type().IsRegular() {
+			data, err := os.ReadFile(filepath.Join(l.Dir, entry.Name()))
+			errs = append(errs, err, os.WriteFile(filepath.Join(dir, entry.Name()), data, 0o600))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 func readLog(path string) string {

@@ -12,6 +12,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
+
+	"fairlead/internal/lab/program"
 )
 
 // goTool runs the go command and returns its output. Its complaints go to the user.
@@ -66,4 +69,17 @@ func compile(ctx context.Context, dir string, jobs []job) (map[string]string, er
 		}
 	}
 	return binaries, nil
+}
+
+// buildProgram builds fairlead under dir if an end-to-end test is to run, and tells the tests where it is. In the guest
+// they could not build it themselves in any reasonable time.
+func buildProgram(ctx context.Context, dir string, jobs []job) error {
+	if !slices.ContainsFunc(jobs, func(j job) bool { return strings.HasPrefix(j.path+"/", "fairlead/e2e/") }) {
+		return nil
+	}
+	built, err := program.Build(ctx, dir)
+	if err != nil {
+		return err
+	}
+	return os.Setenv(program.Variable, built)
 }

@@ -56,6 +56,9 @@ func withSuite(ctx context.Context, opts options, k kind, patterns []string, use
 	if s.binaries, err = compile(ctx, dir, jobs); err != nil {
 		return err
 	}
+	if err := buildProgram(ctx, dir, jobs); err != nil {
+		return err
+	}
 	// Ask for the password once, before several jobs do at the same time.
 	if len(s.host) > 0 {
 		if out, err := asRoot(ctx, "true").CombinedOutput(); err != nil {
