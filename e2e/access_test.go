@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"fairlead/internal/lab"
-	"fairlead/internal/site"
 )
 
 // unchecked is a service that needs no backend to exist.
@@ -106,7 +105,6 @@ func TestAPIOnTCPTakesClientCertificates(t *testing.T) {
 	s.issue("stranger", s.issue("other-ca", nil))
 	url := "https://" + s.ConductorAddress().String()
 	desk := s.add(lab.HostSpec{Name: "desk"})
-	_ = site.Balancer
 	s.start(unchecked)
 
 	for name, c := range map[string]struct {
