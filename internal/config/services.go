@@ -22,6 +22,8 @@ type Service struct {
 	Backends []Backend `json:"backends"`
 	// Health is nil for a service whose backends are not checked.
 	Health *Health `json:"health,omitempty"`
+	// FixedShares keeps an adaptive table to the weights, whatever the load.
+	FixedShares bool `json:"fixed_shares,omitempty"`
 	// DrainDeadline is how long old connections are waited for, unless a drain sets its own. 0 stands for
 	// DefaultDrainDeadline.
 	DrainDeadline time.Duration `json:"drain_deadline,omitempty"`

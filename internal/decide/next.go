@@ -1,102 +1,75 @@
 // Package decide holds every decision of the conductor, as a pure function from one snapshot to the next.
+// docs/architecture.md gives the rules and the reason for each.
 package decide
 
 import (
-	"net/netip"
-	"reflect"
 	"slices"
 	"strings"
 	"time"
 
-	"fairlead/internal/config"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/table"
 )
 
-// Inputs is all that a decision depends on besides the previous snapshot and the time.
-type Inputs struct {
-	Config *config.Services
-	// Origin goes into the next snapshot's ID.
-	Origin string
+// Progress says how far a service's table is from where it is heading.
+type Progress struct {
+	// Moving counts the buckets that will move once agents have caught up and reported.
+	Moving int `json:"moving"`
+	// Pinned counts those that cannot move until a connection closes or a deadline passes.
+	Pinned int `json:"pinned"`
+	// Held says that a maglev table's next change waits for the last one to empty.
+	Held bool `json:"held,omitempty"`
+	// Unchecked says that a new backend waits for its first health check.
+	Unchecked bool `json:"unchecked,omitempty"`
 }
+
+// Arrived reports whether nothing is left to do but what open connections prevent.
+func (p Progress) Arrived() bool { return p.Moving == 0 && !p.Held && !p.Unchecked }
 
 // Next returns the snapshot that follows prev, which is nil for a new site, or prev itself if nothing changes.
 func Next(prev *snapshot.Snapshot, in Inputs, now time.Time) *snapshot.Snapshot {
+	next, _ := Advance(prev, in, now)
+	return next
+}
+
+// Advance is Next, and also gives the progress of each service by name.
+func Advance(prev *snapshot.Snapshot, in Inputs, now time.Time) (*snapshot.Snapshot, map[string]Progress) {
 	first := prev == nil
 	if first {
 		prev = &snapshot.Snapshot{}
 	}
+	// Times in this form compare equal after they have been stored and read back.
+	now = now.Round(0).UTC()
+	in.Overrides = liveOverrides(in.Overrides, in.Config, now)
 	next := &snapshot.Snapshot{
-		ID:      snapshot.ID{Sequence: prev.Sequence + 1, Origin: in.Origin},
-		Created: now,
-		Tunnel:  in.Config.Tunnel,
+		ID:        snapshot.ID{Sequence: prev.Sequence + 1, Origin: in.Origin},
+		Created:   now,
+		Tunnel:    in.Config.Tunnel,
+		Key:       prev.Key,
+		Probers:   in.Probers,
+		Overrides: in.Overrides,
+		Filter:    slices.Concat(in.Overrides.Rules, unexpired(in.Config.Filter, now)),
+		Services:  make([]snapshot.Service, 0, len(in.Config.Services)),
 	}
-	aliases := siteAliases(in.Config)
-	for _, svc := range in.Config.Services {
-		next.Services = append(next.Services, maglevService(svc, aliases))
+	if next.Key == (site.Key{}) {
+		next.Key = in.Key
+	}
+
+	progress := make(map[string]Progress, len(in.Config.Services))
+	aliases, before := siteAliases(prev, in.Config), predecessors(prev, in.Config)
+	for i := range in.Config.Services {
+		cfg := &in.Config.Services[i]
+		s := step{in: &in, now: now, sequence: next.Sequence, cfg: cfg, old: before[cfg.Name]}
+		s.run(aliases)
+		next.Services = append(next.Services, s.svc)
+		progress[cfg.Name] = s.progress
 	}
 	slices.SortFunc(next.Services, func(a, b snapshot.Service) int { return strings.Compare(a.Name, b.Name) })
 
 	changes := describe(prev, next)
 	if len(changes) == 0 && !first {
-		return prev
+		return prev, progress
 	}
 	next.Reason = summarize(changes)
-	return next
-}
-
-func siteAliases(cfg *config.Services) map[netip.Addr]netip.Addr {
-	var addresses []netip.Addr
-	for _, svc := range cfg.Services {
-		for _, b := range svc.Backends {
-			addresses = append(addresses, b.Address)
-		}
-	}
-	return table.Aliases(addresses)
-}
-
-func maglevService(cfg config.Service, aliases map[netip.Addr]netip.Addr) snapshot.Service {
-	svc := snapshot.Service{Frontend: cfg.Frontend}
-	var members []table.Member
-	for _, b := range cfg.Backends {
-		svc.Backends = append(svc.Backends, snapshot.Backend{Name: b.Name, Address: b.Address, Alias: aliases[b.Address], Weight: b.Weight})
-		members = append(members, table.Member{Alias: aliases[b.Address], Weight: b.Weight})
-	}
-	slices.SortFunc(svc.Backends, func(a, b snapshot.Backend) int { return a.Address.Compare(b.Address) })
-	svc.Current = table.Normalize(members)
-	return svc
-}
-
-// describe lists in words how two snapshots differ.
-func describe(prev, next *snapshot.Snapshot) []string {
-	var changes []string
-	if prev.Tunnel.Ports != next.Tunnel.Ports || !slices.Equal(prev.Tunnel.Sources, next.Tunnel.Sources) {
-		changes = append(changes, "tunnel settings set")
-	}
-	old := map[string]snapshot.Service{}
-	for _, svc := range prev.Services {
-		old[svc.Name] = svc
-	}
-	for _, svc := range next.Services {
-		if before, ok := old[svc.Name]; !ok {
-			changes = append(changes, svc.Name+" added")
-		} else if !reflect.DeepEqual(before, svc) {
-			changes = append(changes, svc.Name+" changed")
-		}
-		delete(old, svc.Name)
-	}
-	for _, svc := range prev.Services {
-		if _, gone := old[svc.Name]; gone {
-			changes = append(changes, svc.Name+" removed")
-		}
-	}
-	return changes
-}
-
-func summarize(changes []string) string {
-	const most = 4
-	if len(changes) > most {
-		changes = append(changes[:most:most], "and more")
-	}
-	return strings.Join(changes, ", ")
+	return next, progress
 }

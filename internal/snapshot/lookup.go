@@ -98,3 +98,11 @@ func (s *Service) nameIn(column []uint16, bucket int) string {
 	}
 	return s.Backends[column[bucket]].Name
 }
+
+// AddressIn returns the address of a bucket's backend in one of the service's columns. It is invalid if there is none.
+func (s *Service) AddressIn(column []uint16, bucket int) netip.Addr {
+	if column == nil || column[bucket] == table.None {
+		return netip.Addr{}
+	}
+	return s.Backends[column[bucket]].Address
+}

@@ -65,11 +65,10 @@ type Service struct {
 	Dark bool `json:"dark,omitempty"`
 	// Overwhelmed says that so many backends fail at once that they are left in the table.
 	Overwhelmed bool `json:"overwhelmed,omitempty"`
-	// Balanced is when load last moved the backends' shares.
-	Balanced time.Time `json:"balanced,omitzero"`
 }
 
-// Change is the state of a maglev table's move from one list to another.
+// Change is the state of a maglev table's move from one list to another. Of adaptive tables only those of session
+// services have one, to time their last swap.
 type Change struct {
 	Phase Phase `json:"phase"`
 	// Sequence is the snapshot that prepared or swapped the lists, and Since its time.
@@ -105,8 +104,8 @@ type Backend struct {
 	Drain Drain `json:"drain,omitzero"`
 	// Factor is what load feedback multiplies the weight by. 0 stands for 1.
 	Factor float64 `json:"factor,omitempty"`
-	// Joined is when a backend that is still warming up became ready.
-	Joined time.Time `json:"joined,omitzero"`
+	// Listed is the snapshot that added the backend to a running service.
+	Listed uint64 `json:"listed,omitempty"`
 }
 
 // Drain is the progress of a backend's leaving a table.
@@ -115,7 +114,10 @@ type Drain struct {
 	Deadline time.Time `json:"deadline"`
 	// Done says that no packet is sent to the backend any more. IPVS deletes it from every generation.
 	Done bool `json:"done,omitempty"`
-	// Evicted counts the connections that the deadline cost.
+	// Sequence is the snapshot that set Done, or before that the one in which the backend stopped being current.
+	Sequence uint64 `json:"sequence,omitempty"`
+	// Expired says that the deadline ended the drain, and Evicted counts the connections that this cost.
+	Expired bool   `json:"expired,omitempty"`
 	Evicted uint64 `json:"evicted,omitempty"`
 }
 

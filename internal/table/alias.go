@@ -58,3 +58,10 @@ func fold(addr netip.Addr) uint32 {
 	}
 	return v
 }
+
+// NextAlias returns the alias to try when this one is taken.
+func NextAlias(alias netip.Addr) netip.Addr {
+	var next [4]byte
+	binary.BigEndian.PutUint32(next[:], aliasBase|(fold(alias)&aliasMask+1)%aliasMask)
+	return netip.AddrFrom4(next)
+}

@@ -1,0 +1,144 @@
+package decide
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/internal/table"
+)
+
+// siteAliases gives the configured backends the aliases that the configuration alone implies. A backend that is
+// leaving keeps its own, unless one of those has taken it.
+func siteAliases(prev *snapshot.Snapshot, cfg *config.Services) map[netip.Addr]netip.Addr {
+	var addresses []netip.Addr
+	for i := range cfg.Services {
+		for _, b := range cfg.Services[i].Backends {
+			addresses = append(addresses, b.Address)
+		}
+	}
+	aliases := table.Aliases(addresses)
+	taken := make(map[netip.Addr]bool, len(aliases))
+	for _, alias := range aliases {
+		taken[alias] = true
+	}
+	for i := range prev.Services {
+		for _, b := range prev.Services[i].Backends {
+			if aliases[b.Address].IsValid() {
+				continue
+			}
+			for taken[b.Alias] {
+				b.Alias = table.NextAlias(b.Alias)
+			}
+			aliases[b.Address], taken[b.Alias] = b.Alias, true
+		}
+	}
+	return aliases
+}
+
+// listBackends lists the configured backends, and those that have left the configuration but may still get packets.
+func (s *step) listBackends(aliases map[netip.Addr]netip.Addr) {
+	list := make([]snapshot.Backend, 0, len(s.cfg.Backends))
+	for _, b := range s.cfg.Backends {
+		list = append(list, snapshot.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
+	}
+	slices.SortFunc(list, byAddress)
+	var before []snapshot.Backend
+	if s.old != nil {
+		before = s.old.Backends
+	}
+	configured := len(list)
+	for _, b := range before {
+		if find(list[:configured], b.Address) < 0 && !s.forgettable(&b) {
+			list = append(list, snapshot.Backend{Name: b.Name, Address: b.Address})
+		}
+	}
+	slices.SortFunc(list, byAddress)
+
+	s.svc.Backends, s.was, s.witnesses = list, make([]*snapshot.Backend, len(list)), make([]witness, len(list))
+	for i := range list {
+		b := &list[i]
+		b.Alias, s.witnesses[i] = aliases[b.Address], s.witness(b.Name)
+		if j := find(before, b.Address); j >= 0 {
+			s.was[i] = &before[j]
+			b.Factor, b.Listed = before[j].Factor, before[j].Listed
+		} else if s.old != nil {
+			b.Listed = s.sequence
+		}
+		if s.in.Overrides.Drained(b.Name, site.Backend, s.svc.Name) {
+			b.Weight = 0
+		}
+		if b.Weight == 0 {
+			s.carryDrain(b, s.was[i])
+		}
+	}
+}
+
+func byAddress(a, b snapshot.Backend) int { return a.Address.Compare(b.Address) }
+
+// find returns the index of an address in a sorted list, or -1.
+func find(list []snapshot.Backend, address netip.Addr) int {
+	if i, found := slices.BinarySearchFunc(list, snapshot.Backend{Address: address}, byAddress); found {
+		return i
+	}
+	return -1
+}
+
+// forgettable reports whether no balancer sends the backend packets any more. Until then its agent must take them.
+func (s *step) forgettable(b *snapshot.Backend) bool {
+	return b.Drain.Done && s.settled(b.Drain.Sequence) && !listed(s.old.Previous, b.Alias)
+}
+
+func listed(list []table.Member, alias netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(list, alias, func(m table.Member, alias netip.Addr) int { return m.Alias.Compare(alias) })
+	return found
+}
+
+// carryDrain starts or continues the drain of a backend of weight 0.
+func (s *step) carryDrain(b, was *snapshot.Backend) {
+	switch {
+	case was == nil:
+		b.Drain = snapshot.Drain{Since: s.now, Done: true, Sequence: s.sequence}
+	case was.Weight > 0:
+		b.Drain = snapshot.Drain{Since: s.now}
+	default:
+		if b.Drain = was.Drain; b.Drain.Done {
+			return
+		}
+	}
+	var earliest time.Time
+	for _, d := range s.in.Overrides.Drains {
+		if d.Covers(b.Name, site.Backend, s.svc.Name) && !d.Deadline.IsZero() && (earliest.IsZero() || d.Deadline.Before(earliest)) {
+			earliest = d.Deadline.Round(0).UTC()
+		}
+	}
+	if b.Drain.Deadline = earliest; earliest.IsZero() {
+		b.Drain.Deadline = b.Drain.Since.Add(s.drainDeadline())
+	}
+}
+
+func draining(b *snapshot.Backend) bool { return b.Weight == 0 && !b.Drain.Done }
+
+func (s *step) expired(b *snapshot.Backend) bool {
+	return draining(b) && !s.now.Before(b.Drain.Deadline)
+}
+
+func (s *step) finishDrain(b *snapshot.Backend) { b.Drain.Done, b.Drain.Sequence = true, s.sequence }
+
+// takers says which backends should get new connections.
+func (s *step) takers() []bool {
+	takes, ready := make([]bool, len(s.svc.Backends)), make([]bool, len(s.svc.Backends))
+	// UDP flows visit the previous slot first, so a backend must know of the service before it enters even that.
+	early := s.svc.UDP == site.Connected && s.secondHop()
+	for i, b := range s.svc.Backends {
+		takes[i] = b.Weight > 0 && !b.Down
+		ready[i] = takes[i] && (!early || s.settled(b.Listed))
+	}
+	if slices.Contains(ready, true) {
+		return ready
+	}
+	return takes
+}

@@ -1,0 +1,147 @@
+package decide
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"fairlead/internal/snapshot"
+)
+
+// describe lists in words how two snapshots differ. It is empty only if they do not.
+func describe(prev, next *snapshot.Snapshot) (changes []string) {
+	note := func(same bool, change string) {
+		if !same {
+			changes = append(changes, change)
+		}
+	}
+	for i := range next.Services {
+		svc := &next.Services[i]
+		if before := prev.Service(svc.Name); before == nil {
+			changes = append(changes, svc.Name+" added")
+		} else {
+			for _, change := range describeService(before, svc) {
+				changes = append(changes, svc.Name+": "+change)
+			}
+		}
+	}
+	for i := range prev.Services {
+		note(next.Service(prev.Services[i].Name) != nil, prev.Services[i].Name+" removed")
+	}
+	note(sameList(prev.Overrides.Drains, next.Overrides.Drains), "drains changed")
+	note(sameList(prev.Overrides.Stages, next.Overrides.Stages), "stage overrides changed")
+	note(sameList(prev.Filter, next.Filter) && sameList(prev.Overrides.Rules, next.Overrides.Rules), "filter changed")
+	note(prev.Tunnel.Ports == next.Tunnel.Ports && slices.Equal(prev.Tunnel.Sources, next.Tunnel.Sources) &&
+		slices.Equal(prev.Probers, next.Probers) && prev.Key == next.Key, "tunnel settings set")
+	return changes
+}
+
+func sameList[T any](a, b []T) bool { return len(a)+len(b) == 0 || sameStored(a, b) }
+
+// sameStored reports whether two values are stored alike, which tells no nil from empty and no time from its copy.
+func sameStored[T any](a, b T) bool {
+	first, errA := json.Marshal(a)
+	second, errB := json.Marshal(b)
+	return errA == nil && errB == nil && bytes.Equal(first, second)
+}
+
+func describeService(old, svc *snapshot.Service) []string {
+	changes := describeBackends(old.Backends, svc.Backends)
+	note := func(differs bool, change string) {
+		if differs {
+			changes = append(changes, change)
+		}
+	}
+	if old.Stage != svc.Stage {
+		changes = append(changes, "stage "+string(svc.Stage))
+	} else {
+		note(!reflect.DeepEqual(&old.Frontend, &svc.Frontend), "settings changed")
+	}
+	note(svc.Dark && !old.Dark, "no backend is healthy")
+	note(old.Dark && !svc.Dark, "a backend is healthy again")
+	note(svc.Overwhelmed && !old.Overwhelmed, "too many backends fail to take them out")
+	note(old.Overwhelmed && !svc.Overwhelmed, "overload is over")
+
+	switch {
+	case !old.Slots.Equal(svc.Slots):
+		changes = append(changes, describeSlots(old, svc))
+	case old.Change != svc.Change && svc.Change.Phase != "":
+		changes = append(changes, "change "+string(svc.Change.Phase))
+	case old.Change != svc.Change:
+		changes = append(changes, "change ended")
+	default:
+		note(!slices.Equal(old.Current, svc.Current) || !slices.Equal(old.Previous, svc.Previous), "table changed")
+	}
+	note(len(changes) == 0 && !slices.Equal(old.Backends, svc.Backends), "backends changed")
+	return changes
+}
+
+func describeBackends(old, list []snapshot.Backend) (changes []string) {
+	shifted := false
+	for _, b := range list {
+		i := find(old, b.Address)
+		if i < 0 {
+			changes = append(changes, b.Name+" added")
+			continue
+		}
+		switch was := old[i]; {
+		case b.Down && !was.Down:
+			changes = append(changes, b.Name+" is down")
+		case was.Down && !b.Down:
+			changes = append(changes, b.Name+" is in")
+		case b.Drain.Done && !was.Drain.Done && b.Drain.Expired:
+			changes = append(changes, fmt.Sprintf("%s evicted at its deadline, costing %d connections", b.Name, b.Drain.Evicted))
+		case b.Drain.Done && !was.Drain.Done:
+			changes = append(changes, b.Name+" is drained")
+		case b.Weight == 0 && was.Weight > 0:
+			changes = append(changes, b.Name+" is draining")
+		case b.Weight != was.Weight:
+			changes = append(changes, fmt.Sprintf("%s has weight %d", b.Name, b.Weight))
+		case b.Factor != was.Factor:
+			shifted = true
+		}
+	}
+	for _, b := range old {
+		if find(list, b.Address) < 0 {
+			changes = append(changes, b.Name+" removed")
+		}
+	}
+	if shifted {
+		changes = append(changes, "shares follow load")
+	}
+	return changes
+}
+
+func describeSlots(old, svc *snapshot.Service) string {
+	if reshaped(&old.Frontend, &svc.Frontend) != "" {
+		return "new table"
+	}
+	var moved, prepared int
+	for bucket, changed := range svc.Slots.Changed {
+		switch {
+		case changed == old.Slots.Changed[bucket]:
+		case old.AddressIn(old.Slots.Current, bucket) != svc.AddressIn(svc.Slots.Current, bucket):
+			moved++
+		default:
+			prepared++
+		}
+	}
+	switch {
+	case moved > 0:
+		return fmt.Sprintf("%d buckets moved", moved)
+	case prepared > 0:
+		return fmt.Sprintf("%d buckets prepared", prepared)
+	}
+	return "slots emptied"
+}
+
+func summarize(changes []string) string {
+	const most = 4
+	if len(changes) > most {
+		changes = append(changes[:most:most], "and more")
+	}
+	return strings.Join(changes, ", ")
+}

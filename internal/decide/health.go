@@ -1,0 +1,109 @@
+package decide
+
+import (
+	"slices"
+	"time"
+
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+const (
+	// atOnce is how close together failures must be to count as one event.
+	atOnce = time.Minute
+	// calm is how long a backend must pass its checks before it no longer counts as part of an overload.
+	calm = 30 * time.Second
+	// fewestOverwhelmed keeps a small service from taking two failures for an overload.
+	fewestOverwhelmed = 3
+)
+
+// judgeHealth decides which backends are out of the table for their health.
+func (s *step) judgeHealth() {
+	verdicts := make([]site.Health, len(s.svc.Backends))
+	for i := range s.svc.Backends {
+		verdicts[i] = s.verdict(i)
+	}
+	s.svc.Overwhelmed = s.overwhelmed(verdicts)
+
+	// While every backend is draining, those that have not finished still serve.
+	weighted := slices.ContainsFunc(s.svc.Backends, func(b snapshot.Backend) bool { return b.Weight > 0 })
+	serves := func(b *snapshot.Backend) bool { return b.Weight > 0 || (!weighted && draining(b)) }
+	anyIn := func() bool {
+		return slices.ContainsFunc(s.svc.Backends, func(b snapshot.Backend) bool { return serves(&b) && !b.Down })
+	}
+
+	s.svc.Dark = true
+	for i, v := range verdicts {
+		b, was := &s.svc.Backends[i], s.was[i]
+		hope := v.State == site.Up
+		switch {
+		case v.State == "" && was == nil:
+			b.Down, hope = s.old != nil, true
+		case v.State == "":
+			// A conductor that has just started keeps what its predecessor knew.
+			b.Down, hope = was.Down, !s.old.Dark
+		case v.State == site.Failing && s.svc.Overwhelmed:
+			b.Down, hope = s.longOut(i, v), true
+		default:
+			b.Down = v.State != site.Up
+		}
+		s.progress.Unchecked = s.progress.Unchecked || (v.State == "" && b.Down && b.Weight > 0)
+		s.svc.Dark = s.svc.Dark && (!hope || !serves(b))
+	}
+	if anyIn() {
+		return
+	}
+	// The checks may be what is broken, and a table of failing backends is no worse than an empty one.
+	for i, v := range verdicts {
+		s.svc.Backends[i].Down = s.longOut(i, v)
+	}
+	if !anyIn() {
+		for i := range s.svc.Backends {
+			s.svc.Backends[i].Down = false
+		}
+	}
+}
+
+// verdict returns a backend's health, with an empty state if its checks have yet to say.
+func (s *step) verdict(backend int) site.Health {
+	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Name}]
+	fresh := s.was[backend] == nil
+	switch {
+	case v.State == "" && (s.cfg.Health == nil || (fresh && s.in.instant)):
+		v.State = site.Up
+	case v.State == site.Failing && s.witnesses[backend].silent:
+		// Overload slows a server down, but does not silence its agent.
+		v.State = site.Dead
+	}
+	return v
+}
+
+// longOut reports whether a backend was taken out before the present trouble began.
+func (s *step) longOut(backend int, v site.Health) bool {
+	was := s.was[backend]
+	return was != nil && was.Down && v.State != site.Up && s.now.Sub(v.Since) > atOnce
+}
+
+// overwhelmed reports whether so much of the service fails that taking backends out would only load the rest more.
+// It ends at a lower share than it starts at, so that it cannot oscillate.
+func (s *step) overwhelmed(verdicts []site.Health) bool {
+	var total, failing, troubled, unknown int
+	for i, v := range verdicts {
+		if s.svc.Backends[i].Weight == 0 || v.State == site.Dead || s.longOut(i, v) {
+			continue
+		}
+		total++
+		switch {
+		case v.State == "":
+			unknown++
+		case v.State == site.Failing:
+			failing++
+		case s.now.Sub(v.Since) < calm:
+			troubled++
+		}
+	}
+	if s.old != nil && s.old.Overwhelmed {
+		return 4*(failing+troubled+unknown) > total
+	}
+	return failing >= fewestOverwhelmed && 2*failing > total
+}
