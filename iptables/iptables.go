@@ -135,7 +135,8 @@ type Stats struct {
 }
 
 // RuleStats is the counters of one rule. They last as long as the rule keeps its
-// arguments and its position.
+// arguments and its position, except that ip6tables-nft 1.8.9 restarts them at
+// any change to its chain.
 type RuleStats struct {
 	Family         Family
 	Table          Table
