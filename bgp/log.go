@@ -44,11 +44,14 @@ func (j *journal) Panic(msg string, f gobgplog.Fields) {
 func (j *journal) GetLevel() gobgplog.LogLevel { return gobgplog.DebugLevel }
 
 func (j *journal) record(level slog.Level, msg string, fields gobgplog.Fields) {
-	if failure := explain(msg, fields); failure != "" {
+	switch failure := explain(msg, fields); {
+	case failure != "":
 		j.setFailure(failure)
 		level = slog.LevelDebug
-	} else if msg == "try to connect" {
+	case msg == "try to connect":
 		j.setFailure("") // an earlier attempt's failure does not explain this one's
+	case fields["Topic"] == "Table" && level == slog.LevelWarn:
+		level = slog.LevelDebug // it warns of every route that a router sends and we reject
 	}
 	ctx := context.Background()
 	if !j.log.Enabled(ctx, level) {

@@ -2,6 +2,7 @@ package bgp
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"strconv"
@@ -12,7 +13,8 @@ import (
 // hangUp ends this process's TCP connection between two addresses as the death
 // of the process would. GoBGP does not give out its sockets, and every way that it
 // has of ending a session sends a Cease, on which the router drops our routes.
-func hangUp(local, remote netip.AddrPort) error {
+// Nor does it tell the local port, but a router takes one session per address.
+func hangUp(local netip.Addr, remote netip.AddrPort) error {
 	entries, err := os.ReadDir("/proc/self/fd")
 	if err != nil {
 		return fmt.Errorf("find the session's socket: %w", err)
@@ -35,22 +37,32 @@ func hangUp(local, remote netip.AddrPort) error {
 	return nil
 }
 
-func connects(fd int, local, remote netip.AddrPort) bool {
+func connects(fd int, local netip.Addr, remote netip.AddrPort) bool {
 	from, err := unix.Getsockname(fd)
-	if err != nil || !is(from, local) {
+	if err != nil || endpoint(from).Addr() != local.WithZone("") {
 		return false
 	}
 	to, err := unix.Getpeername(fd)
-	return err == nil && is(to, remote)
+	return err == nil && endpoint(to) == netip.AddrPortFrom(remote.Addr().WithZone(""), remote.Port()) && inZone(to, remote.Addr().Zone())
 }
 
-func is(socket unix.Sockaddr, want netip.AddrPort) bool {
+func endpoint(socket unix.Sockaddr) netip.AddrPort {
 	switch s := socket.(type) {
 	case *unix.SockaddrInet4:
-		return s.Port == int(want.Port()) && netip.AddrFrom4(s.Addr) == want.Addr()
+		return netip.AddrPortFrom(netip.AddrFrom4(s.Addr), uint16(s.Port))
 	case *unix.SockaddrInet6:
-		return s.Port == int(want.Port()) && netip.AddrFrom16(s.Addr) == want.Addr().WithZone("")
+		return netip.AddrPortFrom(netip.AddrFrom16(s.Addr), uint16(s.Port))
 	default:
-		return false
+		return netip.AddrPort{}
 	}
+}
+
+// inZone tells apart routers that have the same link-local address on different links.
+func inZone(socket unix.Sockaddr, zone string) bool {
+	s, ok := socket.(*unix.SockaddrInet6)
+	if !ok || zone == "" {
+		return true
+	}
+	device, err := net.InterfaceByName(zone)
+	return err == nil && device.Index == int(s.ZoneId)
 }

@@ -209,7 +209,7 @@ type observation struct {
 	state           SessionState
 	spent           bool // a connection was made, and has ended
 	updated         bool // routes have been sent
-	local           netip.AddrPort
+	local           netip.Addr
 	families        []Family
 	gracefulRestart bool
 	holdTime        time.Duration
@@ -229,8 +229,7 @@ func (s *speaker) observe(ctx context.Context) (observation, bool) {
 		o.spent = sent.GetOpen() > 0
 	case api.PeerState_ESTABLISHED:
 		o.state, o.updated = Established, sent.GetUpdate() > 0
-		local, _ := netip.ParseAddr(peer.GetTransport().GetLocalAddress())
-		o.local = netip.AddrPortFrom(local, uint16(peer.GetTransport().GetLocalPort()))
+		o.local, _ = netip.ParseAddr(peer.GetTransport().GetLocalAddress())
 		o.holdTime = time.Duration(peer.GetTimers().GetState().GetNegotiatedHoldTime()) * time.Second
 		capabilities, _ := apiutil.UnmarshalCapabilities(peer.GetState().GetRemoteCap()) // GoBGP has just marshalled them
 		o.families, o.gracefulRestart = negotiated(capabilities)
