@@ -1,14 +1,17 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net/netip"
+	"slices"
 
 	"fairlead/agent/internal/dataplane"
 	"fairlead/bgp"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -24,29 +27,46 @@ func announceable(s *snapshot.Snapshot, outcomes map[string]dataplane.Outcome) [
 }
 
 // bgpState has a route for each address of the services. Services that share an address share its route.
-func bgpState(cfg *config.BGP, services []*snapshot.Service) (state bgp.State, err error) {
+func bgpState(cfg *config.BGP, services []*snapshot.Service) (bgp.State, error) {
+	var state bgp.State
 	for _, p := range cfg.Peers {
 		state.Peers = append(state.Peers, bgp.Peer{
 			Address: p.Address, ASN: p.ASN, Port: p.Port, Source: p.Source,
 			NextHops: p.NextHops, Password: bgp.Password(p.Password), Multihop: p.Multihop,
 		})
 	}
-	communities := make([]bgp.Community, len(cfg.Communities))
-	for i, text := range cfg.Communities {
-		if communities[i], err = bgp.ParseCommunity(text); err != nil {
-			return state, err
-		}
+	canary, canaryErr := stageRoute(cfg.Communities, cfg.Stages.Canary)
+	live, liveErr := stageRoute(cfg.Communities, cfg.Stages.Live)
+	if err := cmp.Or(canaryErr, liveErr); err != nil {
+		return state, err
 	}
 	seen := map[netip.Prefix]bool{}
 	for _, svc := range services {
-		for _, prefix := range svc.Addresses {
-			if !seen[prefix] {
-				seen[prefix] = true
-				state.Routes = append(state.Routes, bgp.Route{Prefix: prefix, Communities: communities})
+		route := live
+		if svc.Stage == site.Canary {
+			route = canary
+		}
+		for _, route.Prefix = range svc.Addresses {
+			if !seen[route.Prefix] {
+				seen[route.Prefix] = true
+				state.Routes = append(state.Routes, route)
 			}
 		}
 	}
 	return state, nil
+}
+
+// stageRoute returns all of a route but its prefix.
+func stageRoute(communities []string, stage config.RouteAttributes) (bgp.Route, error) {
+	route := bgp.Route{MED: stage.MED, LocalPref: stage.LocalPref, Prepend: stage.Prepend}
+	for _, text := range slices.Concat(communities, stage.Communities) {
+		community, err := bgp.ParseCommunity(text)
+		if err != nil {
+			return route, err
+		}
+		route.Communities = append(route.Communities, community)
+	}
+	return route, nil
 }
 
 // announcer announces services over BGP.

@@ -66,6 +66,20 @@ type BGP struct {
 	// GracefulRestart is how long routers keep our routes while the agent restarts; 0 turns it off.
 	GracefulRestart time.Duration
 	Peers           []Peer
+	Stages          Stages
+}
+
+// Stages holds the attributes of routes by their service's stage.
+type Stages struct {
+	Canary, Live RouteAttributes
+}
+
+// RouteAttributes tell routers how to rank a route. A zero sets nothing.
+type RouteAttributes struct {
+	// Communities are added to those of every route.
+	Communities    []string
+	MED, LocalPref uint32
+	Prepend        uint8
 }
 
 // Peer is a router.

@@ -17,6 +17,8 @@ const (
 	defaultRestartTime = 120 * time.Second
 	maxRestartTime     = 4095 * time.Second // the capability has 12 bits for it
 	maxPasswordLength  = 80                 // TCP_MD5SIG_MAXKEYLEN
+	maxCommunities     = 100                // a route has two such lists, and must fit one message
+	maxPrepend         = 32
 )
 
 var bgpKind = object[BGP]{
@@ -25,7 +27,7 @@ var bgpKind = object[BGP]{
 			"this host's AS number").must(),
 		field("router_id", scalar(textShape, parseRouterID), func(b *BGP) *netip.Addr { return &b.RouterID },
 			"this host's BGP identifier"),
-		field("communities", distinct(list("community", scalar(textShape, parseCommunity))), func(b *BGP) *[]string { return &b.Communities },
+		field("communities", communitiesKind, func(b *BGP) *[]string { return &b.Communities },
 			"the communities of every route"),
 		field("hold_time", wholeSeconds(duration(3*time.Second, math.MaxUint16*time.Second)), func(b *BGP) *time.Duration { return &b.HoldTime },
 			"how long a router waits for a silent balancer").or("9s"),
@@ -36,8 +38,11 @@ var bgpKind = object[BGP]{
 			"how long routers keep our routes while the agent restarts").or("false"),
 		field("peers", peersKind, func(b *BGP) *[]Peer { return &b.Peers },
 			"the routers").must(),
+		field("stages", stagesKind, func(b *BGP) *Stages { return &b.Stages },
+			"the attributes of routes, by their service's stage"),
 	},
 	rules: func(d *decoder, b *BGP, at place) {
+		warnOfUnsentAttributes(d, b, at.of("stages"))
 		switch {
 		case !at.has("keepalive"):
 			b.Keepalive = b.HoldTime / 3
@@ -46,6 +51,48 @@ var bgpKind = object[BGP]{
 		}
 	},
 }.kind()
+
+var communitiesKind = refine(distinct(list("community", scalar(textShape, parseCommunity))),
+	func(d *decoder, name string, line int, communities []string) ([]string, bool) {
+		if len(communities) > maxCommunities {
+			d.errorf(line, "%s lists %d; use at most %d", name, len(communities), maxCommunities)
+		}
+		return communities, len(communities) <= maxCommunities
+	})
+
+var stagesKind = object[Stages]{
+	keys: []key[Stages]{
+		field("canary", attributesKind, func(s *Stages) *RouteAttributes { return &s.Canary }, "the attributes of a canary service's routes"),
+		field("live", attributesKind, func(s *Stages) *RouteAttributes { return &s.Live }, "the attributes of a live service's routes"),
+	},
+}.kind()
+
+var attributesKind = object[RouteAttributes]{
+	keys: []key[RouteAttributes]{
+		field("communities", communitiesKind, func(a *RouteAttributes) *[]string { return &a.Communities },
+			"communities besides those of every route"),
+		field("med", integer[uint32](0, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.MED },
+			"the multi-exit discriminator; the lowest wins"),
+		field("local_pref", integer[uint32](1, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.LocalPref },
+			"the local preference, for internal peers; the highest wins"),
+		field("prepend", integer[uint8](0, maxPrepend), func(a *RouteAttributes) *uint8 { return &a.Prepend },
+			"how many extra times external peers see our AS number in the path"),
+	},
+}.kind()
+
+// warnOfUnsentAttributes catches a ranking that would silently not apply.
+func warnOfUnsentAttributes(d *decoder, b *BGP, line int) {
+	if b.ASN == 0 || len(b.Peers) == 0 {
+		return
+	}
+	canary, live := b.Stages.Canary, b.Stages.Live
+	if max(canary.LocalPref, live.LocalPref) > 0 && !slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN == b.ASN }) {
+		d.warnf(line, `"local_pref" goes only to peers in our own AS, and there is none; use "prepend" or "med"`)
+	}
+	if max(canary.Prepend, live.Prepend) > 0 && !slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN != b.ASN }) {
+		d.warnf(line, `"prepend" goes only to peers in another AS, and there is none; use "local_pref" or "med"`)
+	}
+}
 
 var peerKind = object[Peer]{
 	noun: "peer",
