@@ -1,0 +1,130 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// A program's whole configuration is one read-only image, whose records refer to each other by offset. The driver
+// swaps images in one step, and a packet reads a single one with plain loads. image.go and match.go write them.
+#pragma once
+
+#include "base.h"
+
+enum image_limit {
+	IMAGE_SLACK = 128,   // bytes after the last offset, so that any record can be read at any masked offset
+	TRIE_NODE = 16,      // set in a reference to a node, whose low four bits are the key byte that indexes it
+	PORT_DEPTH = 12,     // levels of a VIP's tree of port ranges
+	NO_BACKEND = 0xffff, // an empty slot
+};
+
+// image_mask is the image's capacity, a power of two, less one.
+volatile const u32 image_mask;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__uint(key_size, 4);
+	__uint(value_size, 4);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_ARRAY);
+		__uint(max_entries, 1);
+		__uint(key_size, 4);
+		__uint(value_size, IMAGE_SLACK); // the driver adds the capacity
+	});
+} images SEC(".maps");
+
+// image_get returns the image, which starts with the program's own header.
+INLINE const void *image_get(void)
+{
+	u32 zero = 0;
+	void *map = bpf_map_lookup_elem(&images, &zero);
+
+	return map ? bpf_map_lookup_elem(map, &zero) : NULL;
+}
+
+INLINE const void *image_at(const void *image, u32 offset)
+{
+	return image + (offset & image_mask);
+}
+
+// prefix is a leaf of a trie. What the trie maps it to comes straight after it.
+struct prefix {
+	u64 address[2];
+	u64 mask[2];
+};
+
+// trie_find returns what follows the prefix that holds key, or NULL. A trie's prefixes are disjoint, and it has
+// nodes of 256 references only for the bytes in which they differ, so a trie of one prefix is just its leaf.
+INLINE const void *trie_find(const void *image, u32 reference, const union address *key, bool v6)
+{
+	if (v6) {
+		union address bytes = *key;
+#pragma nounroll
+		for (int i = 0; i < 16 && reference & TRIE_NODE; i++)
+			reference = *(u32 *)image_at(image, (reference & ~31) + 4 * ((u8 *)&bytes)[reference & 15]);
+	} else {
+		for (int i = 0; i < 4 && reference & TRIE_NODE; i++)
+			reference = *(u32 *)image_at(image, (reference & ~31) + 4 * (u8)(key->half[0] >> (reference & 3) * 8));
+	}
+	if (!reference)
+		return NULL;
+
+	const struct prefix *leaf = image_at(image, reference);
+	if ((key->half[0] & leaf->mask[0]) != leaf->address[0] || (v6 && (key->half[1] & leaf->mask[1]) != leaf->address[1]))
+		return NULL;
+	return leaf + 1;
+}
+
+enum service_flag {
+	SERVICE_PASS = 1 << 0,
+	SERVICE_ADAPTIVE = 1 << 1,
+	SERVICE_GUE = 1 << 2,
+	SERVICE_DATAGRAM = 1 << 3,
+	SERVICE_HASH_SOURCE = 1 << 4,
+	SERVICE_HASH_SESSION = 1 << 5,
+	SERVICE_HASH_QUIC = 1 << 6,
+	SERVICE_CLIENTS = 1 << 7,
+	SERVICE_TWO_SLOTS = 1 << 8,
+	SERVICE_NO_TABLE = 1 << 9,
+	// Only a VIP's first record has these: some service of the VIP with that protocol has SERVICE_PASS.
+	VIP_PASSES_TCP = 1 << 10,
+	VIP_PASSES_UDP = 1 << 11,
+};
+
+// service is one port range of a service, and a node in its VIP's search tree. The tree's root follows the VIP's
+// prefix, in the same cache line.
+struct service {
+	u32 first, last; // protocol << 16 | port
+	u32 below, above;
+	u32 table;       // per bucket, the u16 index of the current backend and, with SERVICE_TWO_SLOTS, of the previous
+	u32 bucket_mask; // of an adaptive table
+	u32 detail;      // each program's own
+	u16 counter;
+	u16 flags;
+};
+
+// service_find searches the tree that trie_find returned for a VIP.
+INLINE const struct service *service_find(const void *image, const struct service *node, u32 protocol, __be16 port)
+{
+	u32 key = protocol << 16 | bpf_ntohs(port);
+
+#pragma nounroll
+	for (int i = 0; i < PORT_DEPTH; i++) {
+		u32 next;
+		if (key < node->first)
+			next = node->below;
+		else if (key > node->last)
+			next = node->above;
+		else
+			return node;
+		if (!next)
+			break;
+		node = image_at(image, next);
+	}
+	return NULL;
+}
+
+// service_slots returns a bucket's current backend in the low half, and its previous one in the high half.
+INLINE u32 service_slots(const void *image, const struct service *service, u32 bucket)
+{
+	if (service->flags & SERVICE_TWO_SLOTS)
+		return *(u32 *)image_at(image, service->table + 4 * bucket);
+	if (unlikely(service->flags & SERVICE_NO_TABLE))
+		return (u32)NO_BACKEND << 16 | NO_BACKEND;
+	return (u32)NO_BACKEND << 16 | *(u16 *)image_at(image, service->table + 2 * bucket);
+}

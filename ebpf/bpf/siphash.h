@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// SipHash-1-3, and the two hashes of a flow that internal/table also computes.
+#pragma once
+
+#include "base.h"
+
+enum maglev { MAGLEV_BUCKETS = 4093 };
+
+#define MAGLEV_KEY 2654435761ULL
+
+struct sip {
+	u64 v0, v1, v2, v3;
+};
+
+INLINE struct sip sip_start(u64 k0, u64 k1)
+{
+	return (struct sip){ k0 ^ 0x736f6d6570736575, k1 ^ 0x646f72616e646f6d, k0 ^ 0x6c7967656e657261,
+			     k1 ^ 0x7465646279746573 };
+}
+
+INLINE u64 rotate(u64 x, int bits)
+{
+	return x << bits | x >> (64 - bits);
+}
+
+INLINE void sip_round(struct sip *s)
+{
+	s->v0 += s->v1;
+	s->v2 += s->v3;
+	s->v1 = rotate(s->v1, 13) ^ s->v0;
+	s->v3 = rotate(s->v3, 16) ^ s->v2;
+	s->v0 = rotate(s->v0, 32);
+	s->v2 += s->v1;
+	s->v0 += s->v3;
+	s->v1 = rotate(s->v1, 17) ^ s->v2;
+	s->v3 = rotate(s->v3, 21) ^ s->v0;
+	s->v2 = rotate(s->v2, 32);
+}
+
+INLINE void sip_absorb(struct sip *s, u64 word)
+{
+	s->v3 ^= word;
+	sip_round(s);
+	s->v0 ^= word;
+}
+
+// sip_finish takes the message's last 0 to 7 bytes and its whole length.
+INLINE u64 sip_finish(struct sip *s, u64 tail, u64 length)
+{
+	sip_absorb(s, tail | length << 56);
+	s->v2 ^= 0xff;
+	sip_round(s);
+	sip_round(s);
+	sip_round(s);
+	return s->v0 ^ s->v1 ^ s->v2 ^ s->v3;
+}
+
+// maglev_hash is the hash of the kernel's mh scheduler. The port is 0 to hash the source alone.
+INLINE u64 maglev_hash(const union address *client, __be16 port, bool v6)
+{
+	struct sip s = sip_start(MAGLEV_KEY, MAGLEV_KEY);
+	u64 folded = client->half[0];
+
+	if (v6) {
+		folded ^= client->half[1];
+		folded ^= folded >> 32;
+	}
+	return sip_finish(&s, (u32)(bpf_ntohl((u32)folded) + bpf_ntohs(port)), 4);
+}
+
+INLINE u32 maglev_bucket(u64 hash)
+{
+	return (u32)hash % MAGLEV_BUCKETS;
+}
+
+// keyed_hash is the hash of adaptive tables, whose low bits are the bucket.
+INLINE u64 keyed_hash(const u64 key[2], const union address *client, __be16 port, bool v6)
+{
+	struct sip s = sip_start(key[0], key[1]);
+
+	if (!v6)
+		return sip_finish(&s, client->half[0] | (u64)port << 32, 6);
+	sip_absorb(&s, client->half[0]);
+	sip_absorb(&s, client->half[1]);
+	return sip_finish(&s, port, 18);
+}
+
+// keyed_hash_bytes hashes a message of up to 16 bytes, padded with zeros.
+INLINE u64 keyed_hash_bytes(const u64 key[2], const u64 message[2], u32 length)
+{
+	struct sip s = sip_start(key[0], key[1]);
+	u64 tail = message[0];
+
+	if (length >= 8) {
+		sip_absorb(&s, tail);
+		tail = message[1];
+	}
+	if (length >= 16) {
+		sip_absorb(&s, tail);
+		tail = 0;
+	}
+	return sip_finish(&s, tail, length);
+}

@@ -1,0 +1,60 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Turns a packet that would not fit its tunnel into the ICMP error that tells its sender so.
+#pragma once
+
+#include "balancer.h"
+#include "parse.h"
+
+INLINE bool deserves_reply(const void *ip, bool v6)
+{
+	u8 first = *(u8 *)ip_source(ip, v6);
+
+	if (v6)
+		return first != 0xff && (U64(ip_source(ip, v6), 0) | U64(ip_source(ip, v6), 8));
+	return first != 0 && first != 127 && first < 224 && ((struct ip4 *)ip)->fragment & bpf_htons(IP4_DONT_FRAGMENT);
+}
+
+// reply_too_big reports whether the frame is now a reply, ready to leave the way that it came.
+INLINE bool reply_too_big(struct xdp_md *ctx, u32 link_size, bool v6, u32 mtu)
+{
+	const int added = IP_SIZE(v6) + sizeof(struct icmp);
+	const u32 icmp_size = sizeof(struct icmp) + TOO_BIG_QUOTE;
+	void *frame = (void *)(long)ctx->data;
+	union address client, vip;
+
+	if (frame + link_size + TOO_BIG_QUOTE > (void *)(long)ctx->data_end || !deserves_reply(frame + link_size, v6))
+		return false;
+	if (bpf_xdp_adjust_tail(ctx, link_size + TOO_BIG_QUOTE - bpf_xdp_get_buff_len(ctx)) || bpf_xdp_adjust_head(ctx, -added))
+		return false;
+
+	frame = (void *)(long)ctx->data;
+	void *old = frame + added, *ip = frame + link_size;
+	struct icmp *icmp = ip + IP_SIZE(v6);
+	if ((void *)icmp + icmp_size > (void *)(long)ctx->data_end)
+		return false;
+	for (int i = 0; i < 6; i += 2) {
+		U16(frame, i) = U16(old, 6 + i);
+		U16(frame, 6 + i) = U16(old, i);
+	}
+	// The type, or a tag and the type; the IP header overwrites any excess.
+	U32(frame, 12) = U32(old, 12);
+	U16(frame, 16) = U16(old, 16);
+
+	address_load(&client, ip_source(icmp + 1, v6), v6);
+	address_load(&vip, ip_destination(icmp + 1, v6), v6);
+	*icmp = (struct icmp){
+		.type = v6 ? ICMP6_TOO_BIG : ICMP4_UNREACHABLE,
+		.code = v6 ? 0 : ICMP4_CODE_TOO_BIG,
+		.mtu = bpf_htonl(mtu),
+	};
+	u64 sum = (u32)bpf_csum_diff(NULL, 0, (void *)icmp, icmp_size, 0);
+	if (v6) {
+		ip6_write(ip, 0, 0, icmp_size, PROTO_ICMP6, &vip, &client);
+		sum += (u32)bpf_csum_diff(NULL, 0, (void *)ip_source(ip, v6), 2 * sizeof(vip), 0);
+		sum += bpf_htons(icmp_size) + bpf_htons(PROTO_ICMP6);
+	} else {
+		ip4_write(ip, 0, sizeof(struct ip4) + icmp_size, PROTO_ICMP4, vip.half[0], client.half[0]);
+	}
+	icmp->checksum = checksum_fold(sum);
+	return true;
+}
