@@ -52,7 +52,6 @@ demo: build labrun
 	@$(LABRUN) guest bin/fairlead demo --engines ipvs,xdp $(ARGS)
 else
 demo: build
-	@scripts/install debian $(DEMO_DEBIAN)
 	@$(SUDO) bin/fairlead demo $(ARGS)
 endif
 

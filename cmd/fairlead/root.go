@@ -35,6 +35,7 @@ func newRoot() *cobra.Command {
 		newAgent(),
 		newCleanup(),
 		newConductor(),
+		newDemo(),
 		newLookup(),
 		newStatus(),
 		newCheck(),

@@ -2,7 +2,10 @@ package lab
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net/netip"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -75,4 +78,28 @@ func (b *bird) start(ctx context.Context) (err error) {
 		}
 		return conn.Close()
 	})
+}
+
+const announcerConfig = `log stderr all;
+router id %[1]s;
+protocol device { }
+protocol static { ipv4; route %[2]s blackhole; }
+protocol bgp { local as %[3]d; neighbor %[4]s as %[5]d; connect delay time 1; connect retry time 1; ipv4 { import none; export all; }; }
+`
+
+// Announce makes a host with no role stand in for another make of balancer: it holds an IPv4 VIP, and a BIRD of its own
+// announces that until the returned process ends. The router must run BIRD too.
+func (h *Host) Announce(ctx context.Context, vip netip.Addr) (*netns.Process, error) {
+	l, speaker := h.lab, h.lab.Router.speaker
+	router, _ := h.subnet.host(1)
+	config := h.Name + ".bird.conf"
+	if _, err := os.Stat(filepath.Join(l.Dir, config)); err != nil {
+		text := fmt.Sprintf(announcerConfig, h.IPv4, single(vip), balancerASN, router, routerASN)
+		if err := errors.Join(l.writeFile(config, text), h.AddAddress("lo", single(vip)), speaker.addPeer(h), speaker.start(ctx)); err != nil {
+			return nil, err
+		}
+	}
+	cmd := exec.CommandContext(context.WithoutCancel(ctx), l.options.BIRD, "-f", "-c", config, "-s", h.Name+".bird.sock")
+	cmd.Dir = l.Dir
+	return startLogged(h.Namespace, cmd, h.StateDir()+".log")
 }

@@ -31,6 +31,8 @@ type HostSpec struct {
 	Stock bool
 	// Engines are those that a balancer may use; by default, all.
 	Engines []site.Engine
+	// Beside, if set, puts the host on the same subnet as another.
+	Beside *Host
 	// Keys change the top of the daemon's file, BGP its "bgp", and Peer its one peer.
 	Keys, BGP, Peer Keys
 }
@@ -53,7 +55,9 @@ type Host struct {
 // Backends go to the two backend subnets in turn.
 func (l *Lab) AddHost(spec HostSpec) (*Host, error) {
 	h := &Host{HostSpec: spec, lab: l, subnet: balancerNet}
-	if h.Is(site.Backend) {
+	if h.Beside != nil {
+		h.subnet = h.Beside.subnet
+	} else if h.Is(site.Backend) {
 		h.subnet = backendNets[len(l.Backends())%len(backendNets)]
 	}
 	if err := h.plugIn(); err != nil {
@@ -81,9 +85,7 @@ func (h *Host) plugIn() (err error) {
 	}
 	l.Hosts = append(l.Hosts, h)
 	if h.Is(site.Backend) {
-		h.Server = &Server{name: h.Name, namespace: h.Namespace}
-		l.undo = append(l.undo, h.Server.Stop)
-		if err := h.Server.Start(); err != nil {
+		if err := h.Serve(); err != nil {
 			return err
 		}
 	}
@@ -91,6 +93,13 @@ func (h *Host) plugIn() (err error) {
 		return l.Router.speaker.addPeer(h)
 	}
 	return nil
+}
+
+// Serve gives a Server to a host that has none.
+func (h *Host) Serve() error {
+	h.Server = &Server{name: h.Name, namespace: h.Namespace}
+	h.lab.undo = append(h.lab.undo, h.Server.Stop)
+	return h.Server.Start()
 }
 
 // Is reports whether the host has a role.

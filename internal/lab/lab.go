@@ -19,6 +19,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"fairlead/internal/lab/netns"
@@ -198,7 +199,9 @@ func (l *Lab) Await(ctx context.Context, check func() error) error {
 			return nil
 		}
 		if h := l.find((*Host).crashed); h != nil {
-			return fmt.Errorf("%w: the daemon on %s has ended: %w", err, h.Name, cmp.Or(h.daemon.Wait(), errCleanExit))
+			log := strings.TrimSpace(h.Log())
+			lastLine := log[strings.LastIndexByte(log, '\n')+1:]
+			return fmt.Errorf("the daemon on %s has ended (%w): %s", h.Name, cmp.Or(h.daemon.Wait(), errCleanExit), lastLine)
 		}
 		select {
 		case <-ctx.Done():

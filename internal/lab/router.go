@@ -100,6 +100,8 @@ func newRouter(l *Lab) (*Router, error) {
 		r.addBridge(balancerNet, l.options.MTU),
 		r.addBridge(backendNets[0], l.options.MTU),
 		r.addBridge(backendNets[1], l.options.MTU),
+		r.discard(netip.PrefixFrom(VIP4, 24)),
+		r.discard(netip.PrefixFrom(VIP6, 64)),
 	)
 	if err != nil {
 		return nil, err
@@ -110,6 +112,12 @@ func newRouter(l *Lab) (*Router, error) {
 	}
 	r.speaker, err = startEmbedded(r)
 	return r, err
+}
+
+// discard drops the packets of VIPs that have no route. BIRD changes an IPv6 ECMP route by deleting and adding it, and
+// an "unreachable" in between would refuse a connection for no fault of a balancer's.
+func (r *Router) discard(vips netip.Prefix) error {
+	return r.Netlink.RouteAdd(&netlink.Route{Dst: netipx.PrefixIPNet(vips.Masked()), Type: unix.RTN_BLACKHOLE})
 }
 
 func (r *Router) addBridge(s subnet, mtu int) error {

@@ -15,6 +15,9 @@ import (
 	"fairlead/internal/site"
 )
 
+// parallelDials is small because a dial holds a thread.
+const parallelDials = 16
+
 // Load describes TCP traffic to the EchoPort of a service.
 type Load struct {
 	// VIPs are used in turn. The default is VIP4 and VIP6.
@@ -50,6 +53,8 @@ type Report struct {
 	Conns []ConnReport
 	// Broken counts the long-lived connections that failed.
 	Broken int
+	// Renewed counts the long-lived connections that Renew closed in good health.
+	Renewed int
 	// Opened and Refused count the short connections that worked and failed.
 	Opened, Refused int
 	Exchanges       int
@@ -67,7 +72,7 @@ func (r Report) Err() error {
 		return nil
 	}
 	return fmt.Errorf("%d of %d connections broken, %d of %d new ones refused; the first: %w",
-		r.Broken, len(r.Conns), r.Refused, r.Opened+r.Refused, r.FirstFailure)
+		r.Broken, len(r.Conns)+r.Renewed, r.Refused, r.Opened+r.Refused, r.FirstFailure)
 }
 
 // Traffic is a Load that is running.
@@ -83,6 +88,7 @@ type Traffic struct {
 	mu           sync.Mutex
 	opened       map[string]int
 	refused      int
+	renewed      int
 	exchanges    int
 	firstFailure error
 }
@@ -123,7 +129,7 @@ func (l *Lab) StartTraffic(ctx context.Context, load Load) (*Traffic, error) {
 
 func (t *Traffic) connect() error {
 	group, ctx := errgroup.WithContext(t.aborted)
-	group.SetLimit(16) // a dial holds a thread
+	group.SetLimit(parallelDials)
 	for i := range t.streams {
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, t.load.Timeout)
@@ -160,6 +166,10 @@ func (t *Traffic) locked(f func()) {
 func (t *Traffic) exchange(s *stream) {
 	s.turn.Lock()
 	defer s.turn.Unlock()
+	t.exchangeInTurn(s)
+}
+
+func (t *Traffic) exchangeInTurn(s *stream) {
 	if s.report.Err != nil {
 		return
 	}
@@ -183,13 +193,17 @@ func (t *Traffic) openShort() {
 	ctx, cancel := context.WithTimeout(t.aborted, t.load.Timeout)
 	defer cancel()
 	answer, err := t.client.Ask(ctx, site.TCP, t.load.VIPs[rand.N(len(t.load.VIPs))], t.load.Size)
+	if err != nil {
+		t.refuse(err)
+		return
+	}
+	t.locked(func() { t.opened[answer.Backend]++ })
+}
+
+func (t *Traffic) refuse(err error) {
 	t.locked(func() {
-		if err != nil {
-			t.refused++
-			t.firstFailure = cmp.Or(t.firstFailure, err)
-		} else {
-			t.opened[answer.Backend]++
-		}
+		t.refused++
+		t.firstFailure = cmp.Or(t.firstFailure, err)
 	})
 }
 
@@ -198,7 +212,7 @@ func (t *Traffic) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := Report{
-		Refused: t.refused, Exchanges: t.exchanges, FirstFailure: t.firstFailure,
+		Refused: t.refused, Renewed: t.renewed, Exchanges: t.exchanges, FirstFailure: t.firstFailure,
 		ByBackend: map[string]int{}, OpenedByBackend: map[string]int{},
 	}
 	for backend, n := range t.opened {
@@ -233,6 +247,40 @@ func (t *Traffic) Check() Report {
 		exchanges.Wait()
 	}
 	return t.Report()
+}
+
+// Renew does what clients do in time: each long-lived connection that match picks makes a last exchange, and gives way
+// to a new one. A broken connection stays, to be counted.
+func (t *Traffic) Renew(match func(ConnReport) bool) {
+	var renewals errgroup.Group
+	renewals.SetLimit(parallelDials)
+	for i, conn := range t.Report().Conns {
+		if match(conn) {
+			renewals.Go(func() error { t.renew(t.streams[i]); return nil })
+		}
+	}
+	_ = renewals.Wait() // failures are counted
+}
+
+func (t *Traffic) renew(s *stream) {
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	if t.exchangeInTurn(s); s.report.Err != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(t.aborted, t.load.Timeout)
+	defer cancel()
+	conn, err := t.client.Dial(ctx, site.TCP, s.conn.Flow.VIP.Addr(), 0)
+	if err != nil {
+		t.refuse(err)
+		return
+	}
+	s.conn.Close()
+	s.conn = conn
+	t.locked(func() {
+		s.report.Flow, s.report.Backend = conn.Flow, conn.Answer.Backend
+		t.renewed++
+	})
 }
 
 // Finish lets exchanges under way end, makes a last Check, and closes all.

@@ -1,0 +1,211 @@
+// Package demo runs a small site in network namespaces, changes and breaks it under traffic, and counts the
+// connections that this costs.
+package demo
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"fairlead/internal/lab"
+	"fairlead/internal/site"
+)
+
+const (
+	serviceName = "web"
+	// patience bounds each step. It allows for an emulated processor.
+	patience  = 90 * time.Second
+	frameTime = 250 * time.Millisecond
+)
+
+// Options says how to run the demo.
+type Options struct {
+	// Program is the path of fairlead, from which the daemons and the commands are run.
+	Program string
+	// Engines are given to the two balancers in turn.
+	Engines []site.Engine
+	// HoldTime is how long the router waits for a silent balancer.
+	HoldTime time.Duration
+	View     View
+}
+
+// Result is what the demo measured.
+type Result struct {
+	// Connections counts all that were opened, and LongLived those of them that were kept open.
+	Connections int `json:"connections"`
+	LongLived   int `json:"long_lived"`
+	// Broken counts those that were refused, reset, corrupted or never answered.
+	Broken  int           `json:"broken"`
+	Engines []site.Engine `json:"engines"`
+	// FailoverSeconds is how long the router went on using the dead balancer.
+	FailoverSeconds float64 `json:"failover_seconds"`
+	// PauseSeconds is the longest that a connection waited for an answer.
+	PauseSeconds float64 `json:"pause_seconds"`
+	// FirstFailure says why the first connection broke.
+	FirstFailure string `json:"first_failure,omitempty"`
+}
+
+// ErrBroken ends a demo in which a connection broke.
+var ErrBroken = errors.New("connections broke")
+
+type demo struct {
+	Options
+	*lab.Lab
+	balancers []*lab.Host
+	// The service starts with the backends, loses the last of them, and gains the spare.
+	backends []*lab.Host
+	spare    *lab.Host
+	// traffic is nil until there is some. The view's goroutine reads it too.
+	traffic  atomic.Pointer[lab.Traffic]
+	failover time.Duration
+}
+
+// Run runs the demo, and leaves nothing behind however it ends.
+func Run(ctx context.Context, options Options) (err error) {
+	if os.Geteuid() != 0 {
+		return errors.New("the demo needs root, to make network namespaces and load BPF programs: run it with sudo")
+	}
+	defer func() {
+		if options.View.Close(); ctx.Err() != nil {
+			err = errors.New("the demo was interrupted")
+		}
+	}()
+	l, err := lab.New(lab.Options{
+		Fairlead: options.Program, HoldTime: options.HoldTime, AgentKeys: lab.Keys{"grace": "1s", "repair_interval": "2s"},
+	})
+	if errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("%w; in a container, the demo needs --privileged", err)
+	} else if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, l.Close()) }()
+
+	d := &demo{Options: options, Lab: l}
+	if err := d.addHosts(); err != nil {
+		return err
+	}
+	result, err := d.play(ctx)
+	if err != nil {
+		return err
+	}
+	if err := d.View.Finish(result); err != nil || result.Broken == 0 {
+		return err
+	}
+	return ErrBroken
+}
+
+func (d *demo) addHosts() error {
+	for i, name := range []string{"lb1", "lb2"} {
+		engine := d.Engines[i%len(d.Engines)]
+		h, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Balancer}, Engines: []site.Engine{engine}})
+		if err != nil {
+			return err
+		}
+		d.balancers = append(d.balancers, h)
+	}
+	for _, name := range []string{"a", "b", "c", "d"} {
+		if _, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}}); err != nil {
+			return err
+		}
+	}
+	all := d.Backends()
+	d.backends, d.spare = all[:len(all)-1], all[len(all)-1]
+	return nil
+}
+
+// service is adaptive unless a balancer runs IPVS, which has only maglev.
+func (d *demo) service(backends ...*lab.Host) lab.Service {
+	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS}
+	if !slices.Contains(d.Engines, site.IPVS) {
+		s.Engine, s.Keys = site.XDP, lab.Keys{"table": string(site.Adaptive)}
+	}
+	return s
+}
+
+func (d *demo) play(ctx context.Context) (Result, error) {
+	var watcher sync.WaitGroup
+	watching, stopWatching := context.WithCancel(ctx)
+	defer watcher.Wait()
+	defer stopWatching()
+	if d.View.Live() {
+		watcher.Go(func() { d.watch(watching) })
+	}
+
+	for _, step := range []func(context.Context) error{
+		d.start, d.fetch, func(context.Context) error { return d.connect(ctx) }, d.drain, d.add, d.cut,
+	} {
+		ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("gave up after %s", patience))
+		err := step(ctx)
+		if err == nil {
+			err = d.dwell(ctx)
+		}
+		if cancel(); err != nil {
+			return Result{}, err
+		}
+	}
+	report := d.traffic.Load().Finish()
+	if ctx.Err() != nil {
+		// The interruption is what failed the last exchanges.
+		return Result{}, ctx.Err()
+	}
+	return d.result(ctx, report)
+}
+
+func (d *demo) watch(ctx context.Context) {
+	for sleep(ctx, frameTime) == nil {
+		// Until the conductor answers there is nothing to show.
+		if frame, err := d.frame(ctx); err == nil {
+			d.View.Show(frame)
+		}
+	}
+}
+
+// dwell gives someone who watches the time to read, and anyone else a line on who serves what.
+func (d *demo) dwell(ctx context.Context) error {
+	if d.View.Live() {
+		return sleep(ctx, 1500*time.Millisecond)
+	}
+	if d.traffic.Load() == nil {
+		return nil
+	}
+	frame, err := d.frame(ctx)
+	if err == nil {
+		d.View.Show(frame)
+	}
+	return err
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(duration):
+		return nil
+	}
+}
+
+func (d *demo) result(ctx context.Context, report lab.Report) (Result, error) {
+	longLived := len(report.Conns) + report.Renewed
+	result := Result{
+		Connections: longLived + report.Opened + report.Refused, LongLived: longLived, Broken: report.Broken + report.Refused,
+		FailoverSeconds: seconds(d.failover), PauseSeconds: seconds(report.LongestPause),
+	}
+	if report.FirstFailure != nil {
+		result.FirstFailure = report.FirstFailure.Error()
+	}
+	// The engines are those that the agents say they ran, not those that were asked for.
+	frame, err := d.frame(ctx)
+	for _, b := range frame.Balancers {
+		if !slices.Contains(result.Engines, b.Engine) {
+			result.Engines = append(result.Engines, b.Engine)
+		}
+	}
+	return result, err
+}
+
+func seconds(d time.Duration) float64 { return float64(d.Milliseconds()) / 1000 }
