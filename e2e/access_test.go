@@ -8,8 +8,6 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"net"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -18,13 +16,6 @@ import (
 
 // unchecked is a service that needs no backend to exist.
 var unchecked = lab.Service{Name: "web", Keys: lab.Keys{"backends": "[198.51.100.200]", "health": "none"}}
-
-func (s *testSite) writeFile(name, text string) string {
-	s.t.Helper()
-	path := filepath.Join(s.Dir, name)
-	s.must(os.WriteFile(path, []byte(text), 0o600))
-	return path
-}
 
 func TestAPIOnTCPNeedsTheToken(t *testing.T) {
 	t.Parallel()

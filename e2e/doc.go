@@ -15,7 +15,8 @@
 //		s.must(traffic.Finish().Err())
 //	}
 //
-// harness_test.go has the helpers. Each ends the test when it fails, or when it has waited labtest.Patience in vain,
+// harness_test.go, helpers_test.go and stream_test.go have the helpers.
+// Each ends the test when it fails, or when it has waited labtest.Patience in vain,
 // and a failed test prints the site's status and the end of every log. With FAIRLEAD_LOGS=DIR it also copies the
 // site's files, whole logs included, to DIR.
 //

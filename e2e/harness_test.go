@@ -127,7 +127,7 @@ func (s *testSite) start(services ...lab.Service) {
 	s.t.Helper()
 	s.must(s.WriteServices(services...))
 	s.must(s.Start(s.ctx()))
-	s.await(func() error { return s.Serving(s.t.Context()) })
+	s.awaitServing()
 }
 
 // ready waits until the kernels and the router agree with the newest snapshot; see lab.Lab.Ready.

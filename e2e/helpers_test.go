@@ -1,0 +1,173 @@
+package e2e
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"fairlead/internal/api"
+	"fairlead/internal/lab"
+	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
+)
+
+const (
+	// sparePort is for sockets that a test opens itself on backends.
+	sparePort = 7001
+
+	// quickHealth takes a dead backend out within fallTime.
+	quickHealth = "{tcp: true, port: 80, interval: 500ms, timeout: 500ms, rise: 1, fall: 3}"
+	fallTime    = 4 * 500 * time.Millisecond
+	// slack is added to every deadline that a test checks, for a busy machine.
+	slack = 4 * time.Second
+)
+
+// otherVIP is for a second service.
+var otherVIP = netip.MustParseAddr("192.0.2.20")
+
+// eachTable runs a parallel subtest for each kind of table. The keys are a service's.
+func eachTable(t *testing.T, test func(t *testing.T, keys lab.Keys)) {
+	t.Helper()
+	for name, keys := range map[string]lab.Keys{"maglev": {}, "adaptive": adaptive()} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, keys)
+		})
+	}
+}
+
+func adaptive() lab.Keys { return lab.Keys{"table": "adaptive", "buckets": "1024"} }
+
+func (s *testSite) writeFile(name, text string) string {
+	s.t.Helper()
+	path := filepath.Join(s.Dir, name)
+	s.must(os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+// addHybrids adds hosts that are balancer and backend at once.
+func (s *testSite) addHybrids(names ...string) []*lab.Host {
+	s.t.Helper()
+	return s.addAll(names, site.Balancer, site.Backend)
+}
+
+func (s *testSite) watchRoutes() *lab.RouteWatch {
+	s.t.Helper()
+	watch, err := s.Router.Watch()
+	s.must(err)
+	return watch
+}
+
+// awaitServing waits until every backend that has a weight takes new connections.
+func (s *testSite) awaitServing() {
+	s.t.Helper()
+	s.await(func() error { return s.Serving(s.t.Context()) })
+}
+
+// awaitOut waits until the balancers' tables give these backends no new connection.
+func (s *testSite) awaitOut(backends ...*lab.Host) {
+	s.t.Helper()
+	s.await(func() error {
+		for _, svc := range s.status().Services {
+			if i := slices.IndexFunc(svc.Backends, func(b api.BackendStatus) bool {
+				return b.Share > 0 && slices.Contains(lab.Names(backends), b.Name)
+			}); i >= 0 {
+				return fmt.Errorf("%s still has %.1f%% of %s", svc.Backends[i].Name, 100*svc.Backends[i].Share, svc.Name)
+			}
+		}
+		return s.Ready(s.t.Context())
+	})
+}
+
+// drainBackend returns once the backend gets no new connection. It may still hold old ones.
+func (s *testSite) drainBackend(h *lab.Host) {
+	s.t.Helper()
+	s.run(0, "drain", h.Name, "--role", "backend")
+	s.awaitOut(h)
+}
+
+// dialTo returns a TCP connection that has landed on this backend.
+func (s *testSite) dialTo(backend *lab.Host, vip netip.Addr) *lab.Conn {
+	s.t.Helper()
+	for range 200 {
+		conn := s.dial(site.TCP, vip, 0)
+		if conn.Answer.Backend == backend.Name {
+			return conn
+		}
+		conn.Close()
+	}
+	s.t.Fatalf("no connection to %s lands on %s", vip, backend.Name)
+	return nil
+}
+
+// listen opens a UDP or raw socket on a host, whose reads fail after labtest.Patience.
+func (s *testSite) listen(h interface {
+	ListenPacket(network, address string) (net.PacketConn, error)
+}, network, address string,
+) net.PacketConn {
+	s.t.Helper()
+	socket, err := h.ListenPacket(network, address)
+	s.must(err)
+	s.t.Cleanup(func() { _ = socket.Close() })
+	s.must(socket.SetReadDeadline(time.Now().Add(labtest.Patience)))
+	return socket
+}
+
+// datagram returns a UDP header and payload for a raw IPv4 socket. Checksum 0 stands for none.
+func datagram(from, to, checksum uint16, payload string) (packet []byte) {
+	for _, field := range []uint16{from, to, uint16(8 + len(payload)), checksum} {
+		packet = binary.BigEndian.AppendUint16(packet, field)
+	}
+	return append(packet, payload...)
+}
+
+func sendRaw(socket net.PacketConn, to netip.Addr, packet []byte) error {
+	_, err := socket.WriteTo(packet, &net.IPAddr{IP: to.AsSlice()})
+	return err
+}
+
+func total(counters map[string]uint64) (sum uint64) {
+	for _, n := range counters {
+		sum += n
+	}
+	return sum
+}
+
+// awaitSilence waits until a VIP no longer answers, though the router sends it to a balancer.
+func (s *testSite) awaitSilence(vip netip.Addr) {
+	s.t.Helper()
+	s.await(func() error {
+		ctx, cancel := context.WithTimeout(s.t.Context(), time.Second)
+		defer cancel()
+		if answer, err := s.Client.Ask(ctx, site.TCP, vip, 1); err == nil {
+			return fmt.Errorf("%s is still served, by %s", vip, answer.Backend)
+		}
+		return nil
+	})
+}
+
+// awaitReport waits until an agent's report passes a check.
+func (s *testSite) awaitReport(h *lab.Host, check func(api.Report) error) {
+	s.t.Helper()
+	s.await(func() error {
+		report, err := h.Report(s.t.Context())
+		if err != nil {
+			return err
+		}
+		return check(report)
+	})
+}
+
+func atLeast(what string, got, want int) error {
+	if got < want {
+		return fmt.Errorf("%d %s, want at least %d", got, what, want)
+	}
+	return nil
+}
