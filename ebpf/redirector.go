@@ -1,14 +1,28 @@
 package ebpf
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"fairlead/internal/rtnl"
 )
 
 // RedirectorConfig holds what does not change in a Redirector's life.
 type RedirectorConfig struct {
-	// Interfaces are the Ethernet interfaces on which tunnel packets arrive.
+	// Interfaces are the Ethernet interfaces on which tunnel packets arrive. The program also runs on lo, for those
+	// that this host sends to itself.
 	Interfaces []string
 	// StateDir names the programs' owner, as Remove is given it. Nothing is written there.
 	StateDir string
@@ -22,17 +36,223 @@ type RedirectorConfig struct {
 
 // Redirector drives the TC program that decapsulates on a backend. The caller
 // makes the VIPs local. Its methods are safe for concurrent use.
-type Redirector struct{}
+//
+// It takes tunnel packets that are addressed to State.Self, or to any backend
+// whose address is local, and leaves all others to the kernel.
+type Redirector struct {
+	cfg RedirectorConfig
+	log *slog.Logger
+
+	mu sync.Mutex
+	// netlink is nil after Close.
+	netlink *netlink.Handle
+	running *redirectorProgram
+	// attached names the interfaces that were last seen to have the running program.
+	attached map[string]bool
+	// swept says that no filter from an earlier driver is left on other interfaces.
+	swept           bool
+	writes, repairs uint64
+}
 
 // NewRedirector returns a driver for the calling thread's network namespace. It attaches nothing.
-func NewRedirector(RedirectorConfig) (*Redirector, error) { return nil, errors.ErrUnsupported }
+func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
+	if len(cfg.Interfaces) == 0 {
+		return nil, errors.New("the redirector needs at least one interface")
+	}
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
+	cfg.Interfaces = slices.Clone(cfg.Interfaces)
+	return &Redirector{cfg: cfg, log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), netlink: handle}, nil
+}
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
 // made only of *ServiceError values means that all other services work.
-func (*Redirector) Apply(context.Context, State) error { return errors.ErrUnsupported }
+//
+// It also follows changes to the interfaces by which backends are reached, so call it from time to time.
+func (r *Redirector) Apply(ctx context.Context, want State) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.netlink == nil {
+		return fmt.Errorf("redirector: %w", net.ErrClosed)
+	}
+	plan, refused, err := planRedirector(want)
+	if err != nil {
+		return err
+	}
+	// One missing interface must not leave the others with old tables.
+	links, missing := r.links()
+	if len(links) == 0 {
+		return missing
+	}
+	up := max(0, slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Flags&net.FlagUp != 0 }))
+	plan.link, plan.mac = links[up].Attrs().Index, links[up].Attrs().HardwareAddr
+	for _, peer := range plan.peers {
+		plan.paths = append(plan.paths, r.pathTo(peer, want.Self))
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	links = append(links, &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: rtnl.Loopback, Name: "lo"}})
+	return errors.Join(append(refused, missing, r.run(plan, links))...)
+}
+
+func (r *Redirector) links() ([]netlink.Link, error) {
+	var links []netlink.Link
+	var errs []error
+	for _, name := range r.cfg.Interfaces {
+		link, err := r.netlink.LinkByName(name)
+		if err == nil && link.Attrs().EncapType != "ether" && link.Attrs().Index != rtnl.Loopback {
+			err = fmt.Errorf("its link type is %s, and the redirector needs Ethernet", link.Attrs().EncapType)
+		}
+		if err != nil {
+			errs = append(errs, fmt.Errorf("interface %s: %w", name, err))
+			delete(r.attached, name)
+			continue
+		}
+		links = append(links, link)
+	}
+	return links, errors.Join(errs...)
+}
+
+// pathTo finds the interface for a second hop, which the program cannot do on a host that does not forward.
+func (r *Redirector) pathTo(peer, self netip.Addr) peerPath {
+	if peer == self {
+		return peerPath{self: true}
+	}
+	routes, err := r.netlink.RouteGet(peer.AsSlice())
+	if err != nil || len(routes) == 0 {
+		return peerPath{}
+	}
+	if routes[0].Type == unix.RTN_LOCAL {
+		return peerPath{self: true}
+	}
+	// Other backends know this host by that address.
+	source := self
+	if self.BitLen() != peer.BitLen() {
+		source, _ = netipx.FromStdIP(routes[0].Src)
+	}
+	if !source.IsValid() {
+		return peerPath{}
+	}
+	return peerPath{link: routes[0].LinkIndex, source: source}
+}
+
+// run gives the running program the plan's image, or replaces the program if it cannot take it.
+func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
+	p, keys := r.running, plan.counterKeys()
+	if p == nil || (!p.sawConntrack && conntrackLoaded()) || !p.counters.assign(keys) {
+		return r.replace(plan, links)
+	}
+	image := plan.image(p.counters.slots)
+	if !p.slot.fits(image) {
+		return r.replace(plan, links)
+	}
+	if intact := p.slot.intact(); !intact || !bytes.Equal(image, p.image) {
+		if err := p.slot.store(image); err != nil {
+			return err
+		}
+		p.image = image
+		r.writes++
+		if !intact {
+			r.repairs++
+			r.log.Warn("restored the redirector's tables, which something had replaced")
+		}
+	}
+	return errors.Join(p.counters.retain(keys), r.attach(links))
+}
+
+func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
+	p, err := loadRedirectorProgram(&r.cfg, plan)
+	if err != nil {
+		return err
+	}
+	if p.blind != nil {
+		r.log.Error(blindWarning, "cause", p.blind)
+	}
+	old := r.running
+	r.running, r.attached = p, map[string]bool{}
+	err = r.attach(links)
+	if old != nil {
+		err = errors.Join(err, p.counters.succeed(old.counters))
+		old.close()
+	}
+	return err
+}
+
+const blindWarning = "the redirector cannot look into conntrack, so connections that this host translates (DNAT, kube-proxy) " +
+	"break while their bucket has two backends; use a kernel with CONFIG_DEBUG_INFO_BTF_MODULES"
+
+func (r *Redirector) attach(links []netlink.Link) error {
+	hook := newIngressHook(r.netlink, r.cfg.StateDir)
+	var errs []error
+	for _, link := range links {
+		name := link.Attrs().Name
+		changed, err := hook.ensure(link, r.running.program, r.running.id)
+		if err != nil {
+			errs = append(errs, fmt.Errorf("interface %s: %w", name, err))
+		}
+		if changed {
+			r.writes++
+			if r.attached[name] {
+				r.repairs++
+				r.log.Warn("restored the redirector, which something had removed or replaced", "interface", name)
+			}
+		}
+		r.attached[name] = err == nil
+	}
+	if !r.swept && len(errs) == 0 {
+		_, err := hook.detach(links)
+		r.swept, errs = err == nil, append(errs, err)
+	}
+	return errors.Join(errs...)
+}
 
 // Stats reads the counters.
-func (*Redirector) Stats() (Stats, error) { return Stats{}, errors.ErrUnsupported }
+func (r *Redirector) Stats() (Stats, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	stats := Stats{
+		Writes: r.writes, Repairs: r.repairs,
+		Services: map[string]Traffic{}, SecondHops: map[string]uint64{}, Drops: map[string]uint64{},
+	}
+	for _, reason := range redirectorDrops {
+		stats.Drops[reason] = 0
+	}
+	if r.running == nil {
+		return stats, nil
+	}
+	for _, name := range r.cfg.Interfaces {
+		if r.attached[name] {
+			stats.Interfaces = append(stats.Interfaces, InterfaceStats{Name: name})
+		}
+	}
+	if r.running.blind != nil {
+		stats.Warnings = append(stats.Warnings, blindWarning)
+	}
+	counts, err := r.running.counters.read()
+	for key, count := range counts {
+		switch key.kind {
+		case tallyDropped:
+			stats.Drops[key.name] = count.Packets
+		case tallyUnwrapped:
+			stats.Services[key.name] = count
+		case tallySentOn:
+			stats.SecondHops[key.name] = count.Packets
+		}
+	}
+	return stats, err
+}
 
 // Close releases the driver and leaves the program running.
-func (*Redirector) Close() error { return nil }
+func (r *Redirector) Close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.netlink != nil {
+		r.netlink.Close()
+		r.running.close()
+		r.netlink, r.running = nil, nil
+	}
+	return nil
+}

@@ -69,6 +69,7 @@ INLINE bool parse_ip6(const struct ip6 *ip, const void *end, int extensions, str
 		return true;
 	for (int i = 0; i < extensions && is_extension(layer->protocol); i++) {
 		const u8 *header = (u8 *)ip + layer->size;
+		OPAQUE(header);
 		if ((void *)header + 8 > end)
 			return false;
 		bool fragment = layer->protocol == PROTO_FRAGMENT;

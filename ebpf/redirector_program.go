@@ -1,0 +1,119 @@
+package ebpf
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	cilium "github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
+)
+
+// redirectorProgram is a loaded program. It serves until its image or counters outgrow their maps, or conntrack appears.
+type redirectorProgram struct {
+	program  *cilium.Program
+	id       cilium.ProgramID
+	slot     *imageSlot
+	counters *counterSet[tallyKey]
+	// image is the one last stored.
+	image []byte
+	// sawConntrack says that the kernel had conntrack when the program was loaded.
+	sawConntrack bool
+	// blind says why the program cannot look into it all the same.
+	blind error
+}
+
+// conntrackLoaded reports whether the kernel has conntrack now. As a module it may come later, with the first NAT rule.
+func conntrackLoaded() bool {
+	_, err := os.Stat("/proc/sys/net/netfilter/nf_conntrack_count")
+	return err == nil
+}
+
+// findConntrackLookup looks for the function that the program calls, in the kernel and in the module.
+func findConntrackLookup(types *btf.Cache) error {
+	var function *btf.Func
+	spec, err := types.Kernel()
+	if err == nil && spec.TypeByName("bpf_skb_ct_lookup", &function) == nil {
+		return nil
+	}
+	if spec, err = types.Module("nf_conntrack"); err != nil {
+		return err
+	}
+	return spec.TypeByName("bpf_skb_ct_lookup", &function)
+}
+
+// loadRedirectorProgram returns a program that already has the plan's image, and is attached nowhere.
+func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan) (_ *redirectorProgram, err error) {
+	p := &redirectorProgram{sawConntrack: conntrackLoaded()}
+	defer func() {
+		if err != nil {
+			p.close()
+		}
+	}()
+	keys := plan.counterKeys()
+	if p.counters, err = newCounterSet(dropKeys(), len(keys)); err != nil {
+		return nil, err
+	}
+	p.counters.assign(keys)
+	p.image = plan.image(p.counters.slots)
+	if p.slot, err = newImageSlot(len(p.image)); err != nil {
+		return nil, err
+	}
+	if err := p.slot.store(p.image); err != nil {
+		return nil, err
+	}
+
+	types := btf.NewCache()
+	if p.sawConntrack {
+		p.blind = findConntrackLookup(types)
+	}
+	err = p.load(cfg, types, p.sawConntrack && p.blind == nil)
+	if err != nil && p.sawConntrack && p.blind == nil {
+		// The kernel may change these functions at any release. Hosts that translate nothing must still work.
+		p.blind, err = err, p.load(cfg, types, false)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("load the redirector, which needs Linux 6.1 with CONFIG_DEBUG_INFO_BTF: %w", err)
+	}
+	info, err := p.program.Info()
+	if err != nil {
+		return nil, fmt.Errorf("identify the redirector: %w", err)
+	}
+	p.id, _ = info.ID()
+	return p, nil
+}
+
+func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntrack bool) error {
+	spec, err := loadRedirector()
+	if err != nil {
+		return err
+	}
+	options := &cilium.CollectionOptions{MapReplacements: map[string]*cilium.Map{}, Cache: types}
+	p.counters.bind(spec, options.MapReplacements)
+	err = errors.Join(
+		p.slot.bind(spec, options.MapReplacements),
+		spec.Variables["mark"].Set(cfg.Mark),
+		spec.Variables["no_second_hop"].Set(cfg.NoSecondHop),
+		spec.Variables["has_conntrack"].Set(conntrack),
+	)
+	if err != nil {
+		return err
+	}
+	spec.Programs["redirector"].Name = ownedName("tc", cfg.StateDir)
+	var programs redirectorPrograms
+	if err := spec.LoadAndAssign(&programs, options); err != nil {
+		return err
+	}
+	p.program = programs.Redirector
+	return nil
+}
+
+// close lets go of the program, which lasts as long as a filter holds it. A nil program is closed already.
+func (p *redirectorProgram) close() {
+	if p == nil {
+		return
+	}
+	_ = p.program.Close() // nothing is left to write
+	p.slot.close()
+	p.counters.close()
+}
