@@ -48,10 +48,10 @@ func (p Plan) devices() []device {
 			}
 		}
 		if local.Is4() {
-			add("ipip", inner4, false)
+			add("ipip", inner4 || p.Probed, false)
 			add("sit", false, inner6)
 		} else {
-			add("ip6tnl", inner4, inner6)
+			add("ip6tnl", inner4, inner6 || p.Probed)
 		}
 	}
 	return devices

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strconv"
 
+	"fairlead/internal/site"
 	"fairlead/iptables"
 )
 
@@ -86,6 +87,11 @@ func (p Plan) serviceRules(f iptables.Family) []iptables.Rule {
 			for _, ports := range s.Ports {
 				accept(vip, "-p", string(s.Protocol), "--dport", fmt.Sprintf("%d:%d", ports.First, ports.Last))
 			}
+		}
+	}
+	for _, local := range p.Addresses {
+		if p.Probed {
+			accept(netip.PrefixFrom(local, local.BitLen()), "-p", "udp", "--dport", strconv.Itoa(site.ProbePort))
 		}
 	}
 	for _, vip := range p.VIPs() {

@@ -23,6 +23,8 @@ type Plan struct {
 	Tunnel    site.Tunnel
 	// Services are those that name the host, drained or not.
 	Services []site.Frontend
+	// Probed says that health checks come through the tunnel. Their inner packets are for the host's own address.
+	Probed bool
 }
 
 // Find returns the plan of the host that is the named backends. With no names, that is this host, known by its addresses.
@@ -57,6 +59,7 @@ func collect(file *config.Services, here func(config.Backend) bool) Plan {
 	for _, s := range file.Services {
 		if slices.ContainsFunc(s.Backends, here) {
 			p.Services = append(p.Services, s.Frontend)
+			p.Probed = p.Probed || s.Health != nil && s.Health.Tunnel
 		}
 		for _, b := range s.Backends {
 			if here(b) && names[b.Address] == "" {

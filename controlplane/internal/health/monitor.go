@@ -29,6 +29,8 @@ type Monitor struct {
 	// sockets holds a token for each probe under way.
 	sockets chan struct{}
 	running sync.WaitGroup
+	// probe is replaced where the clock is simulated.
+	probe func(*target, context.Context, *tunnel) (result, error)
 
 	mu      sync.Mutex
 	closed  bool
@@ -52,6 +54,7 @@ func New(log *slog.Logger) *Monitor {
 		complain: rate.Sometimes{Interval: time.Minute},
 		changed:  make(chan struct{}, 1),
 		sockets:  make(chan struct{}, socketBudget()),
+		probe:    (*target).probe,
 	}
 }
 
@@ -231,7 +234,7 @@ func (m *Monitor) run(ctx context.Context, c *check, ahead bool) {
 	case <-ctx.Done():
 		return
 	}
-	got, err := c.probe(ctx, through)
+	got, err := m.probe(&c.target, ctx, through)
 	<-m.sockets
 
 	m.mu.Lock()

@@ -43,17 +43,13 @@ func (t *target) ask(ctx context.Context) error {
 	if t.Probe == config.ProbeDNS {
 		network = "udp"
 	}
-	dialer := net.Dialer{KeepAlive: -1}
+	dialer := net.Dialer{KeepAlive: -1, Control: resetOnClose}
 	conn, err := dialer.DialContext(ctx, network, netip.AddrPortFrom(t.address, t.Port).String())
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	defer interrupt(ctx, conn)()
-	if tcp, ok := conn.(*net.TCPConn); ok {
-		// A reset leaves no TIME_WAIT socket or conntrack entry behind. A large site would keep 300,000 of them.
-		_ = tcp.SetLinger(0)
-	}
 	switch t.Probe {
 	case config.ProbeHTTP, config.ProbeHTTPS:
 		return t.askHTTP(conn)
@@ -62,6 +58,13 @@ func (t *target) ask(ctx context.Context) error {
 	default:
 		return nil
 	}
+}
+
+// resetOnClose leaves no TIME_WAIT socket or conntrack entry behind. A large site would keep 300,000 of them.
+func resetOnClose(_, _ string, raw syscall.RawConn) error {
+	return raw.Control(func(fd uintptr) {
+		_ = syscall.SetsockoptLinger(int(fd), syscall.SOL_SOCKET, syscall.SO_LINGER, &syscall.Linger{Onoff: 1}) // The probe works without.
+	})
 }
 
 // interrupt ends conn's reads and writes when ctx ends.
