@@ -1,10 +1,18 @@
 package ebpf
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 )
 
 // Mode is the place where an XDP program runs.
@@ -27,22 +35,172 @@ type BalancerConfig struct {
 	// StateDir names the programs' owner, as Remove is given it. Nothing is written there.
 	StateDir string
 	Mode     Mode
+	// Program, if set, is the path of a pinned XDP program that runs between the drop filter and the balancer. It
+	// must accept fragments (section "xdp.frags") and use a program array of two entries named fairlead_chain, which
+	// the driver fills. It hands a packet on to the balancer by a tail call to entry 0.
+	Program string
 	// Logger may be nil.
 	Logger *slog.Logger
 }
 
+// refreshInterval is how often routes and neighbours are read again.
+const refreshInterval = time.Second
+
+var errBalancerClosed = errors.New("the XDP driver is closed")
+
 // Balancer drives the XDP program. Its methods are safe for concurrent use.
-type Balancer struct{}
+type Balancer struct {
+	config   BalancerConfig
+	netlink  *netlink.Handle
+	attacher *attacher
+	stop     context.CancelFunc
+	stopped  chan struct{}
+
+	mu       sync.Mutex
+	closed   bool
+	resolver resolver
+	// running is nil until an Apply has attached a program.
+	running         *running
+	writes, repairs uint64
+}
 
 // NewBalancer returns a driver for the calling thread's network namespace. It attaches nothing.
-func NewBalancer(BalancerConfig) (*Balancer, error) { return nil, errors.ErrUnsupported }
+func NewBalancer(config BalancerConfig) (*Balancer, error) {
+	config.Mode, config.Logger = cmp.Or(config.Mode, ModeAuto), cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
+	config.Interfaces, config.Sources = slices.Compact(slices.Sorted(slices.Values(config.Interfaces))), slices.Clone(config.Sources)
+	if err := config.validate(); err != nil {
+		return nil, err
+	}
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
+	attacher, err := newAttacher(config.StateDir)
+	if err != nil {
+		handle.Close()
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	b := &Balancer{
+		config: config, netlink: handle, attacher: attacher, stop: stop, stopped: make(chan struct{}),
+		resolver: resolver{netlink: handle, sources: config.Sources, neighbours: neighbours{}},
+	}
+	go b.followNextHops(ctx)
+	return b, nil
+}
 
-// Apply makes the interfaces forward as want says. An error made only of
-// *ServiceError values means that all other services forward.
-func (*Balancer) Apply(context.Context, State) error { return errors.ErrUnsupported }
+func (c *BalancerConfig) validate() error {
+	if len(c.Interfaces) == 0 {
+		return errors.New("XDP needs at least one interface")
+	}
+	if !slices.Contains([]Mode{ModeAuto, ModeNative, ModeGeneric}, c.Mode) {
+		return fmt.Errorf("XDP mode %q is none of auto, native and generic", c.Mode)
+	}
+	for i, source := range c.Sources {
+		if !plainAddress(source) || slices.ContainsFunc(c.Sources[:i], func(a netip.Addr) bool { return a.Is4() == source.Is4() }) {
+			return fmt.Errorf("tunnel source %q is not a plain address, or is the second of its family", source)
+		}
+	}
+	return nil
+}
+
+// Apply makes the interfaces forward as want says, and detaches the program if that is nothing. An error made only
+// of *ServiceError values means that all other services forward. After any other, what ran before still runs.
+func (b *Balancer) Apply(ctx context.Context, want State) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.closed {
+		return errBalancerClosed
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	var l *layout
+	if b.running != nil && sameState(&b.running.layout.state, &want) {
+		l = b.running.layout
+	} else {
+		l = newLayout(want)
+	}
+	if l.idle() {
+		return b.withdraw()
+	}
+	if err := b.converge(l); err != nil {
+		return err
+	}
+	return errors.Join(l.problems(b.running.paths)...)
+}
+
+func (b *Balancer) followNextHops(ctx context.Context) {
+	defer close(b.stopped)
+	var lastProblem string
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(refreshInterval):
+		}
+		b.mu.Lock()
+		err := b.refresh()
+		b.mu.Unlock()
+		if problem := fmt.Sprint(err); problem != lastProblem {
+			if lastProblem = problem; err != nil {
+				b.config.Logger.Warn("cannot refresh XDP's next hops", "error", err)
+			}
+		}
+	}
+}
 
 // Stats reads the counters.
-func (*Balancer) Stats() (Stats, error) { return Stats{}, errors.ErrUnsupported }
+func (b *Balancer) Stats() (Stats, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.closed {
+		return Stats{}, errBalancerClosed
+	}
+	stats := Stats{
+		Writes: b.writes, Repairs: b.repairs,
+		Services: map[string]Traffic{}, Backends: map[netip.Addr]BackendStats{}, Drops: map[string]uint64{},
+	}
+	for _, reason := range dropReasons {
+		stats.Drops[reason] = 0
+	}
+	r := b.running
+	if r == nil {
+		return stats, nil
+	}
+	counts, err := r.counters.read()
+	if err != nil {
+		return Stats{}, err
+	}
+	for _, key := range r.layout.tallies {
+		switch count := counts[key]; {
+		case key.drop != "":
+			stats.Drops[key.drop] = count.Packets
+		case key.backend.IsValid():
+			stats.Backends[key.backend] = BackendStats{count, r.paths[r.layout.index[key.backend]].unreachable}
+		default:
+			stats.Services[key.service] = count
+		}
+	}
+	for _, name := range b.config.Interfaces {
+		if link, err := b.netlink.LinkByName(name); err == nil && hookOf(link).program == r.program.id {
+			stats.Interfaces = append(stats.Interfaces, InterfaceStats{name, hookOf(link).mode, r.fallback})
+		}
+	}
+	return stats, nil
+}
 
-// Close releases the driver and leaves the program forwarding.
-func (*Balancer) Close() error { return nil }
+// Close releases the driver and leaves the program forwarding, to the next hops that it last knew.
+func (b *Balancer) Close() error {
+	b.stop()
+	<-b.stopped
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.closed {
+		b.closed = true
+		b.forget()
+		b.attacher.close()
+		b.netlink.Close()
+	}
+	return nil
+}

@@ -82,12 +82,17 @@ INLINE int encapsulate(struct xdp_md *ctx, const struct header *image, const str
 		return drop(DROP_NO_HEADROOM);
 
 	void *frame = (void *)(long)ctx->data, *ip = frame + link_size;
-	if (unlikely(ip + added + VLAN_SIZE > (void *)(long)ctx->data_end))
+	// The client's packet is longer than any GUE header, so one bound serves every format.
+	if (unlikely(ip + IP_SIZE(outer6) + sizeof(struct udp) + sizeof(struct gue) + 16 > (void *)(long)ctx->data_end))
 		return drop(DROP_MALFORMED);
 	// A packet for this host keeps its addresses and tag. The type overwrites the tag's place if there is none.
 	if (unlikely(local)) {
-		U64(frame, 0) = U64(frame, added);
-		U64(frame, 8) = U64(frame, added + 8);
+		const void *old = frame + (added & 0xff);
+		OPAQUE(old);
+		if (old + 16 > (void *)(long)ctx->data_end)
+			return drop(DROP_MALFORMED);
+		U64(frame, 0) = U64(old, 0);
+		U64(frame, 8) = U64(old, 8);
 	} else {
 		U64(frame, 0) = U64(to->macs, 0);
 		U64(frame, 8) = U64(to->macs, 8);

@@ -121,6 +121,7 @@ INLINE enum parsed parse_quote(const struct icmp *icmp, const void *end, bool v6
 		return PARSED_OTHER;
 
 	const void *ports = ip + layer.size;
+	OPAQUE(ports);
 	if (ports + 4 > end || flow->transport + sizeof(*icmp) + layer.size + 4 > flow->length)
 		return PARSED_MALFORMED;
 	flow->protocol = layer.protocol;
@@ -148,6 +149,7 @@ INLINE enum parsed parse_flow(const void *ip, const void *end, bool v6, struct f
 		return PARSED_LATER_FRAGMENT;
 
 	const void *transport = ip + layer.size;
+	OPAQUE(transport);
 	if (unlikely(!has_ports(layer.protocol))) {
 		if (layer.protocol == (v6 ? PROTO_ICMP6 : PROTO_ICMP4) && layer.part == WHOLE)
 			return parse_quote(transport, end, v6, flow);

@@ -1,0 +1,180 @@
+package ebpf
+
+import (
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// path is the way to a backend.
+type path struct {
+	// unreachable says why there is none. The other fields are then zero.
+	unreachable string
+	source      netip.Addr
+	local       bool
+	egress      egress
+	mac         [6]byte
+}
+
+// route is what the routing tables say about a backend.
+type route struct {
+	source netip.Addr
+	local  bool
+	hops   []nextHop
+}
+
+type nextHop struct {
+	neighbour neighbourKey
+	egress    egress
+}
+
+// resolver finds paths from the kernel's routes and neighbours, so that no packet has to.
+type resolver struct {
+	netlink    *netlink.Handle
+	sources    []netip.Addr
+	neighbours neighbours
+}
+
+// resolve returns a path for each backend. It waits up to patience for neighbours that it has not met before.
+func (r *resolver) resolve(backends []netip.Addr, self netip.Addr, links *links, patience time.Duration) ([]path, error) {
+	paths, routes := make([]path, len(backends)), make([]route, len(backends))
+	var wanted []neighbourKey
+	for i, backend := range backends {
+		var err error
+		if backend == self {
+			routes[i] = r.localRoute(backend)
+		} else if routes[i], err = r.route(backend, links); err != nil {
+			paths[i].unreachable = err.Error()
+		}
+		for _, hop := range routes[i].hops {
+			wanted = append(wanted, hop.neighbour)
+		}
+	}
+	if err := r.neighbours.refresh(r.netlink, wanted, patience); err != nil {
+		return nil, err
+	}
+	for i, route := range routes {
+		if route.local {
+			paths[i] = path{source: route.source, local: true, egress: egress{mtu: links.smallestMTU()}}
+		} else if paths[i].unreachable == "" {
+			paths[i] = choosePath(backends[i], route, r.neighbours)
+		}
+	}
+	return paths, nil
+}
+
+// choosePath spreads backends over a route's next hops. It prefers those that answer, and failing that keeps to one
+// that once did.
+func choosePath(backend netip.Addr, route route, known neighbours) path {
+	hops := slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return !known[h.neighbour].answers })
+	if len(hops) == 0 {
+		hops = slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return known[h.neighbour].mac == [6]byte{} })
+	}
+	if len(hops) == 0 {
+		return path{unreachable: fmt.Sprintf("next hop %v does not answer", route.hops[0].neighbour.address)}
+	}
+	hop := hops[crc32.ChecksumIEEE(backend.AsSlice())%uint32(len(hops))]
+	return path{source: route.source, egress: hop.egress, mac: known[hop.neighbour].mac}
+}
+
+func (r *resolver) source(backend netip.Addr) netip.Addr {
+	for _, source := range r.sources {
+		if source.Is4() == backend.Is4() {
+			return source
+		}
+	}
+	return netip.Addr{}
+}
+
+func (r *resolver) localRoute(backend netip.Addr) route {
+	if source := r.source(backend); source.IsValid() {
+		return route{source: source, local: true}
+	}
+	return route{source: backend, local: true}
+}
+
+func (r *resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (*netlink.Route, error) {
+	found, err := r.netlink.RouteGetWithOptions(backend.AsSlice(), &options)
+	if err != nil && options.SrcAddr != nil {
+		// The kernel routes only from its own addresses, and a tunnel's source need not be one.
+		options.SrcAddr = nil
+		return r.lookUp(backend, options)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("no route: %w", err)
+	}
+	if len(found) == 0 {
+		return nil, errors.New("no route")
+	}
+	return &found[0], nil
+}
+
+func (r *resolver) route(backend netip.Addr, links *links) (route, error) {
+	out := route{source: r.source(backend)}
+	found, err := r.lookUp(backend, netlink.RouteGetOptions{FIBMatch: true, SrcAddr: out.source.AsSlice()})
+	switch {
+	case err != nil:
+		return route{}, err
+	case found.Type == unix.RTN_LOCAL:
+		return r.localRoute(backend), nil
+	case found.Type != unix.RTN_UNICAST || found.Encap != nil:
+		return route{}, errors.New("its route is not a plain unicast one")
+	}
+	if !out.source.IsValid() {
+		chosen, err := r.lookUp(backend, netlink.RouteGetOptions{})
+		if err != nil {
+			return route{}, err
+		}
+		if out.source = addressOf(chosen.Src); !out.source.IsValid() || out.source.IsLinkLocalUnicast() {
+			return route{}, errors.New("this host has no source address of its family")
+		}
+	}
+	out.hops, err = nextHops(backend, found, links)
+	return out, err
+}
+
+// nextHops returns those of a route's next hops that the program can send to, or else the reason for one that it cannot.
+func nextHops(backend netip.Addr, found *netlink.Route, links *links) ([]nextHop, error) {
+	all := found.MultiPath
+	if len(all) == 0 {
+		all = []*netlink.NexthopInfo{{LinkIndex: found.LinkIndex, Gw: found.Gw, Via: found.Via, Flags: found.Flags}}
+	}
+	var hops []nextHop
+	var problem error
+	for _, info := range all {
+		out, err := links.egress(info.LinkIndex)
+		if err == nil && info.Flags&(unix.RTNH_F_DEAD|unix.RTNH_F_LINKDOWN) != 0 && len(all) > 1 {
+			err = errors.New("the links of its route are down")
+		}
+		if err != nil {
+			problem = err
+			continue
+		}
+		if found.MTU > 0 {
+			out.mtu = min(out.mtu, found.MTU)
+		}
+		neighbour := backend
+		if via, ok := info.Via.(*netlink.Via); ok {
+			neighbour = addressOf(via.Addr)
+		} else if info.Gw != nil {
+			neighbour = addressOf(info.Gw)
+		}
+		hops = append(hops, nextHop{neighbourKey{info.LinkIndex, neighbour}, out})
+	}
+	if len(hops) == 0 {
+		return nil, problem
+	}
+	return hops, nil
+}
+
+func addressOf(ip net.IP) netip.Addr {
+	address, _ := netip.AddrFromSlice(ip)
+	return address.Unmap()
+}
