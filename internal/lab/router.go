@@ -190,8 +190,11 @@ func (r *Router) Steer(vip netip.Addr, hosts ...*Host) error {
 	return r.SetRouteMetric(single(vip), steerMetric, via...)
 }
 
-// Via returns the host to which the router now sends a flow of the client's.
+// Via returns the host to which the router now sends an IPv4 flow of the client's.
 func (r *Router) Via(flow site.Flow) (*Host, error) {
+	if !flow.VIP.Addr().Is4() {
+		return nil, errors.New("for IPv6 the kernel hashes a query otherwise than a packet")
+	}
 	outside, err := r.Link(clientNet.bridge)
 	if err != nil {
 		return nil, err
