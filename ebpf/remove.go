@@ -1,6 +1,7 @@
 package ebpf
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/vishvananda/netlink"
@@ -10,7 +11,7 @@ import (
 // Remove detaches, from every interface of the calling thread's network
 // namespace, the programs that drivers with this StateDir attached.
 func Remove(stateDir string) error {
-	return removeBalancer(stateDir)
+	return errors.Join(removeBalancer(stateDir), removeRedirector(stateDir))
 }
 
 func removeBalancer(stateDir string) error {
