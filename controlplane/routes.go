@@ -7,12 +7,19 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/config"
 	"fairlead/internal/snapshot"
 )
 
 func (c *conductor) routes() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle(api.RouteStatus, api.Handle(c.status))
+	mux.Handle(api.RouteProgress, api.Handle(c.progress))
+	mux.Handle(api.RoutePlan, api.Handle(c.plan))
+	mux.Handle(api.RouteApply, api.Handle(c.apply))
+	mux.Handle(api.RouteDrain, api.Handle(c.drain))
+	mux.Handle(api.RouteUndrain, api.Handle(c.undrain))
+	mux.Handle(api.RouteStage, api.Handle(c.stage))
 	mux.Handle(api.RouteReport, api.Handle(c.report))
 	mux.Handle(api.RouteSnapshot, api.HandleBytes(0, c.poll))
 	mux.Handle(api.RouteOffer, api.HandleBytes(api.MaxSnapshotSize, c.offer))
@@ -58,19 +65,27 @@ func (c *conductor) offer(r *http.Request, body []byte) ([]byte, error) {
 	if err != nil {
 		return nil, api.Errorf(http.StatusBadRequest, "%v", err)
 	}
+	if err := c.adopt(r.Context(), offered); err != nil {
+		return nil, err
+	}
 	c.mu.Lock()
-	c.adopt(r.Context(), offered)
 	published := c.published
 	c.mu.Unlock()
 	return published.encode()
 }
 
-func (c *conductor) report(_ context.Context, report *api.Report) (api.None, error) {
-	if report.Name == "" {
-		return api.None{}, api.Errorf(http.StatusBadRequest, "the report names no agent")
+func (c *conductor) report(_ context.Context, report *api.Report) (api.Receipt, error) {
+	if err := config.CheckName(report.Name); err != nil {
+		return api.Receipt{}, api.Errorf(http.StatusBadRequest, "the agent's name %.80q %v", report.Name, err)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.agents[report.Name] = api.AgentStatus{Report: *report, Seen: time.Now()}
-	return api.None{}, nil
+	applied := report.Applied.Sequence
+	if c.wants(report.Applied) {
+		applied = 0
+	}
+	if c.roster.record(report, applied, c.published.snapshot.Sequence, time.Now()) {
+		c.poke()
+	}
+	return api.Receipt{Settled: c.view.inputs.Settled}, nil
 }

@@ -8,8 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"path/filepath"
-	"sync/atomic"
-	"time"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -41,7 +40,7 @@ func (o Options) load() (*config.Conductor, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &config.Conductor{Services: agent.Services, State: agent.State}, nil
+	return agent.InnerConductor(), nil
 }
 
 // Run runs a conductor until ctx ends.
@@ -59,55 +58,76 @@ func Run(ctx context.Context, opts Options) error {
 		return err
 	}
 	defer unlock()
-	c, err := newConductor(ctx, cfg.Services, store.NewDirectory(cfg.State, log), log)
-	if err != nil {
+	n := &candidate{log: log, inside: opts.Inside}
+	n.cfg.Store(cfg)
+	if n.store, n.sources, err = backing(cfg, log); err != nil {
 		return err
 	}
-
-	var current atomic.Pointer[config.Conductor]
-	current.Store(cfg)
 	socket, tcp, err := listen(cfg)
 	if err != nil {
 		return err
 	}
-	group, ctx := errgroup.WithContext(ctx)
-	routes := c.routes()
-	group.Go(func() error { return api.Serve(ctx, socket, routes, log) })
-	if tcp != nil {
-		guarded := api.RequireToken(func() site.Secret { return current.Load().Token }, routes)
-		group.Go(func() error { return api.Serve(ctx, tcp, guarded, log) })
-	}
-	log.Info("conductor is ready", "state", cfg.State, "listen", cfg.Listen)
-	if opts.Ready != nil {
-		opts.Ready()
-	}
 
-	tick := time.NewTicker(time.Second)
-	defer tick.Stop()
+	group, ctx := errgroup.WithContext(ctx)
+	serve := sync.OnceFunc(func() {
+		group.Go(func() error { return api.Serve(ctx, socket, n, log) })
+		if tcp != nil {
+			guarded := api.RequireToken(func() site.Secret { return n.cfg.Load().Token }, n)
+			group.Go(func() error { return api.Serve(ctx, tcp, guarded, log) })
+		}
+		log.Info("conductor is ready", "state", cfg.State, "listen", cfg.Listen)
+		if opts.Ready != nil {
+			opts.Ready()
+		}
+	})
+	// A lone conductor is ready when it is active; one of several is also ready as a standby.
+	if _, alone := n.store.(*store.Directory); !alone {
+		serve()
+	}
+	group.Go(func() error { return n.campaign(ctx, serve) })
 	for {
 		select {
-		case <-ctx.Done():
-			return group.Wait()
-		case <-tick.C:
-			c.tick(ctx)
 		case <-opts.Reload:
-			next, err := opts.load()
-			if err == nil {
-				err = reloadable(cfg, next)
+			n.reload(opts)
+		case <-ctx.Done():
+			err := group.Wait()
+			// Serve has closed them, unless the conductor failed before it was ready.
+			if _ = socket.Close(); tcp != nil {
+				_ = tcp.Close()
 			}
-			if err == nil {
-				current.Store(next)
-				err = c.loadServices(ctx, next.Services)
-			}
-			c.noteReload(err)
+			return err
 		}
 	}
 }
 
+func (n *candidate) reload(opts Options) {
+	next, err := opts.load()
+	if err == nil {
+		err = reloadable(n.cfg.Load(), next)
+	}
+	if err == nil {
+		n.cfg.Store(next)
+	}
+	t := n.term.Load()
+	if t == nil {
+		if err != nil {
+			n.log.Error("the conductor file was refused", "cause", err)
+		}
+		return
+	}
+	if err == nil {
+		t.mu.Lock()
+		t.cfg, t.roster.timeout = next, next.AgentTimeout
+		t.mu.Unlock()
+		err = t.loadFile(t.ctx, false)
+	}
+	t.noteReload(err)
+}
+
 // reloadable refuses the changes to a conductor file that only a restart can make.
 func reloadable(running, next *config.Conductor) error {
-	if next.State != running.State || next.Listen != running.Listen || next.TLS != running.TLS {
-		return errors.New("a change of state, listen or tls needs a restart")
+	if next.State != running.State || next.Listen != running.Listen || next.TLS != running.TLS || next.Advertise != running.Advertise {
+		return errors.New("a change of state, listen, advertise or tls needs a restart")
 	}
 	return nil
 }

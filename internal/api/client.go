@@ -41,6 +41,9 @@ func Errorf(code int, format string, args ...any) error {
 	return &Error{code, fmt.Sprintf(format, args...)}
 }
 
+// StatusRefused is the HTTP status code with which a guard refuses a change that force would make.
+const StatusRefused = http.StatusPreconditionFailed
+
 // HasCode reports whether err is a refusal with this HTTP status code.
 func HasCode(err error, code int) bool {
 	var refusal *Error
@@ -91,7 +94,7 @@ func (c *Client) Relay() http.Handler {
 			c.authorize(r.Out)
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			writeError(w, Errorf(http.StatusBadGateway, "%v", c.unreachable(err)))
+			WriteError(w, Errorf(http.StatusBadGateway, "%v", c.unreachable(err)))
 		},
 	}
 }
@@ -163,9 +166,8 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 }
 
 // Report tells the conductor of an agent's state.
-func (c *Client) Report(ctx context.Context, report *Report) error {
-	_, err := call[None](ctx, c, RouteReport, report)
-	return err
+func (c *Client) Report(ctx context.Context, report *Report) (Receipt, error) {
+	return call[Receipt](ctx, c, RouteReport, report)
 }
 
 // Snapshot returns the conductor's snapshot, or have itself if that is still current; have may be nil. With wait it

@@ -51,7 +51,7 @@ func HandleBytes(limit int64, f func(r *http.Request, body []byte) ([]byte, erro
 		}
 		switch {
 		case err != nil:
-			writeError(w, err)
+			WriteError(w, err)
 		case body == nil:
 			w.WriteHeader(http.StatusNoContent)
 		default:
@@ -61,7 +61,8 @@ func HandleBytes(limit int64, f func(r *http.Request, body []byte) ([]byte, erro
 	})
 }
 
-func writeError(w http.ResponseWriter, err error) {
+// WriteError answers with an error, under its own status code if it is an *Error.
+func WriteError(w http.ResponseWriter, err error) {
 	refusal := &Error{Code: http.StatusInternalServerError, Message: err.Error()}
 	errors.As(err, &refusal)
 	w.Header().Set("Content-Type", "application/json")
@@ -79,7 +80,7 @@ func RequireToken(token func() site.Secret, next http.Handler) http.Handler {
 		wantSum, gotSum := sha256.Sum256([]byte(want)), sha256.Sum256([]byte(got))
 		if want != "" && subtle.ConstantTimeCompare(wantSum[:], gotSum[:]) != 1 {
 			w.Header().Set("WWW-Authenticate", "Bearer")
-			writeError(w, Errorf(http.StatusUnauthorized, "the token is missing or wrong; it is the content of the conductor's token_file"))
+			WriteError(w, Errorf(http.StatusUnauthorized, "the token is missing or wrong; it is the content of the conductor's token_file"))
 			return
 		}
 		next.ServeHTTP(w, r)

@@ -1,14 +1,93 @@
 package api
 
-import "fairlead/internal/snapshot"
+import (
+	"net/netip"
+	"time"
+
+	"fairlead/internal/decide"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/internal/table"
+)
+
+// Status is the state of a site.
+type Status struct {
+	Snapshot snapshot.Summary `json:"snapshot"`
+	// Settled is the newest snapshot that every agent has applied.
+	Settled uint64 `json:"settled"`
+	// History has the last snapshots, newest first.
+	History  []snapshot.Summary   `json:"history"`
+	Services []ServiceStatus      `json:"services"`
+	Agents   []AgentStatus        `json:"agents"`
+	Drains   []DrainStatus        `json:"drains"`
+	Stages   []site.StageOverride `json:"stages"`
+	Warnings []string             `json:"warnings"`
+}
+
+// ServiceStatus describes a service.
+type ServiceStatus struct {
+	site.Frontend
+	decide.Progress
+	// Phase is that of a maglev table's change in progress.
+	Phase       snapshot.Phase  `json:"phase,omitempty"`
+	Dark        bool            `json:"dark,omitempty"`
+	Overwhelmed bool            `json:"overwhelmed,omitempty"`
+	Backends    []BackendStatus `json:"backends"`
+}
+
+// BackendStatus describes a backend of one service.
+type BackendStatus struct {
+	Name    string       `json:"name"`
+	Address netip.Addr   `json:"address"`
+	Weight  uint32       `json:"weight"`
+	State   BackendState `json:"state"`
+	// Share is the fraction of buckets in which the backend is current, and Previous that in which it is previous.
+	Share    float64 `json:"share"`
+	Previous float64 `json:"previous"`
+	// Health is empty without a verdict. Cause says why the checks fail.
+	Health site.HealthState `json:"health,omitempty"`
+	Cause  string           `json:"cause,omitempty"`
+	// Agent says that the backend runs the agent.
+	Agent bool `json:"agent"`
+	// Connections are those that its agent or IPVS knows of.
+	Connections uint64         `json:"connections"`
+	Load        *float64       `json:"load,omitempty"`
+	Drain       snapshot.Drain `json:"drain,omitzero"`
+}
+
+// BackendState says whether a backend gets new connections, and if not, why.
+type BackendState string
+
+// The states.
+const (
+	Active   BackendState = "active"
+	Down     BackendState = "down"
+	Draining BackendState = "draining"
+	Drained  BackendState = "drained"
+)
+
+// AgentStatus is an agent's last report.
+type AgentStatus struct {
+	Report
+	Seen time.Time `json:"seen"`
+	// Silent says that it has not reported for longer than planned changes wait.
+	Silent bool `json:"silent,omitempty"`
+}
 
 // Describe returns the part of a status that follows from the snapshot, which may be nil.
 func Describe(s *snapshot.Snapshot) Status {
-	status := Status{Services: []ServiceStatus{}, Agents: []AgentStatus{}, Warnings: []string{}}
+	status := Status{
+		History: []snapshot.Summary{}, Services: []ServiceStatus{}, Agents: []AgentStatus{},
+		Drains: []DrainStatus{}, Stages: []site.StageOverride{}, Warnings: []string{},
+	}
 	if s == nil {
 		return status
 	}
-	status.Snapshot = SnapshotStatus{ID: s.ID, Created: s.Created, Reason: s.Reason}
+	status.Snapshot = s.Summary()
+	status.Stages = append(status.Stages, s.Overrides.Stages...)
+	for _, d := range s.Overrides.Drains {
+		status.Drains = append(status.Drains, DrainStatus{Drain: d})
+	}
 	for i := range s.Services {
 		status.Services = append(status.Services, describeService(&s.Services[i]))
 	}
@@ -16,17 +95,42 @@ func Describe(s *snapshot.Snapshot) Status {
 }
 
 func describeService(svc *snapshot.Service) ServiceStatus {
-	column, _ := svc.Columns()
-	buckets := make([]int, len(svc.Backends))
-	for _, backend := range column {
-		if int(backend) < len(buckets) {
-			buckets[backend]++
-		}
+	current, previous := svc.Columns()
+	shares, previousShares := shares(current, len(svc.Backends)), shares(previous, len(svc.Backends))
+	status := ServiceStatus{Frontend: svc.Frontend, Dark: svc.Dark, Overwhelmed: svc.Overwhelmed, Backends: []BackendStatus{}}
+	if svc.Table == site.Maglev {
+		status.Phase = svc.Change.Phase
 	}
-	status := ServiceStatus{Frontend: svc.Frontend}
 	for i, b := range svc.Backends {
-		share := float64(buckets[i]) / float64(max(1, len(column)))
-		status.Backends = append(status.Backends, BackendStatus{Name: b.Name, Address: b.Address, Weight: b.Weight, Share: share})
+		status.Backends = append(status.Backends, BackendStatus{
+			Name: b.Name, Address: b.Address, Weight: b.Weight, State: stateOf(&b),
+			Share: shares[i], Previous: previousShares[i], Drain: b.Drain,
+		})
 	}
 	return status
+}
+
+func shares(column []uint16, backends int) []float64 {
+	shares := make([]float64, backends)
+	for _, backend := range column {
+		if backend != table.None {
+			shares[backend]++
+		}
+	}
+	for i := range shares {
+		shares[i] /= float64(max(1, len(column)))
+	}
+	return shares
+}
+
+func stateOf(b *snapshot.Backend) BackendState {
+	switch {
+	case b.Drain.Done:
+		return Drained
+	case b.Weight == 0:
+		return Draining
+	case b.Down:
+		return Down
+	}
+	return Active
 }

@@ -4,7 +4,6 @@ package api
 
 import (
 	"net/netip"
-	"time"
 
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -24,6 +23,12 @@ const (
 	RouteSnapshot = "GET /v1/snapshot"
 	RouteOffer    = "POST /v1/offer"
 	RouteReport   = "POST /v1/report"
+	RouteProgress = "GET /v1/progress"
+	RoutePlan     = "POST /v1/plan"
+	RouteApply    = "POST /v1/apply"
+	RouteDrain    = "POST /v1/drain"
+	RouteUndrain  = "POST /v1/undrain"
+	RouteStage    = "POST /v1/stage"
 )
 
 // Report is what an agent tells the conductor.
@@ -33,6 +38,10 @@ type Report struct {
 	Version string      `json:"version"`
 	// Applied is the snapshot that the agent last put into its kernel.
 	Applied snapshot.ID `json:"applied"`
+	// Diverged says why the kernel's tables are not those of the newest snapshot that the agent has.
+	Diverged string `json:"diverged,omitempty"`
+	// Lingering says that routers may still be acting on a route that the agent has just withdrawn.
+	Lingering bool `json:"lingering,omitempty"`
 	// Synced says that the agent has heard from a conductor since it started.
 	Synced   bool            `json:"synced"`
 	Services []ServiceReport `json:"services"`
@@ -66,6 +75,8 @@ type ServiceReport struct {
 	Note    string `json:"note,omitempty"`
 	Packets uint64 `json:"packets"`
 	Bytes   uint64 `json:"bytes"`
+	// Entries counts IPVS's connection entries by backend, leaving out those with none.
+	Entries map[string]uint64 `json:"entries,omitempty"`
 }
 
 // PeerEstablished is the state of a BGP session that is up.
@@ -77,40 +88,4 @@ type PeerReport struct {
 	State      string     `json:"state"`
 	Advertised int        `json:"advertised"`
 	Problem    string     `json:"problem,omitempty"`
-}
-
-// Status is the state of a site.
-type Status struct {
-	Snapshot SnapshotStatus  `json:"snapshot"`
-	Services []ServiceStatus `json:"services"`
-	Agents   []AgentStatus   `json:"agents"`
-	Warnings []string        `json:"warnings"`
-}
-
-// SnapshotStatus describes a snapshot.
-type SnapshotStatus struct {
-	snapshot.ID
-	Created time.Time `json:"created"`
-	Reason  string    `json:"reason"`
-}
-
-// ServiceStatus describes a service.
-type ServiceStatus struct {
-	site.Frontend
-	Backends []BackendStatus `json:"backends"`
-}
-
-// BackendStatus describes a backend of one service.
-type BackendStatus struct {
-	Name    string     `json:"name"`
-	Address netip.Addr `json:"address"`
-	Weight  uint32     `json:"weight"`
-	// Share is the fraction of buckets in which the backend is current.
-	Share float64 `json:"share"`
-}
-
-// AgentStatus is an agent's last report.
-type AgentStatus struct {
-	Report
-	Seen time.Time `json:"seen"`
 }

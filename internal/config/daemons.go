@@ -103,8 +103,25 @@ type Conductor struct {
 	Listen string
 	Token  site.Secret
 	TLS    ServerTLS
+	// Advertise is the URL by which agents and standbys reach this conductor. It may be empty without Listen.
+	Advertise string
+	// Round is the time between two corrections for load.
+	Round time.Duration
+	// Prometheus is nil where load is the CPU use that agents report.
+	Prometheus *Prometheus
 	// AgentTimeout is how long planned changes wait for a silent agent.
 	AgentTimeout time.Duration
+}
+
+// The defaults of a conductor file, which a conductor inside an agent also has.
+const (
+	defaultAgentTimeout = 30 * time.Second
+	defaultRound        = 30 * time.Second
+)
+
+// InnerConductor returns the settings of the conductor inside an agent that has a services file.
+func (a *Agent) InnerConductor() *Conductor {
+	return &Conductor{Services: a.Services, State: a.State, AgentTimeout: defaultAgentTimeout, Round: defaultRound}
 }
 
 // ServerTLS holds the paths of a server's PEM files. With ClientCA, clients must show a certificate.

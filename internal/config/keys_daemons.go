@@ -125,10 +125,15 @@ var conductorFile = object[Conductor]{
 		field("tls", serverTLSKind, func(c *Conductor) *ServerTLS { return &c.TLS },
 			"the certificates for the TCP address"),
 		field("agent_timeout", duration(time.Second, 24*time.Hour), func(c *Conductor) *time.Duration { return &c.AgentTimeout },
-			"how long planned changes wait for a silent agent").or("30s"),
+			"how long planned changes wait for a silent agent").or(defaultAgentTimeout.String()),
 		planned[Conductor]("consul"),
 		planned[Conductor]("kubernetes"),
-		planned[Conductor]("prometheus"),
+		field("advertise", scalar(textShape, parseURL), func(c *Conductor) *string { return &c.Advertise },
+			"the URL by which others reach this conductor; by default from listen"),
+		field("load_interval", duration(100*time.Millisecond, 24*time.Hour), func(c *Conductor) *time.Duration { return &c.Round },
+			"the time between two corrections for load").or(defaultRound.String()),
+		field("prometheus", pointer(prometheusKind), func(c *Conductor) **Prometheus { return &c.Prometheus },
+			"where load is read from; by default the CPU use that agents report"),
 	},
 	rules: func(d *decoder, _ *Conductor, at place) {
 		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil

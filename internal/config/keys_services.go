@@ -105,6 +105,8 @@ var serviceKind = keepFlawed(object[serviceDraft]{
 			"the balancers that announce the VIPs at stage canary"),
 		field("when_down", choice([]site.WhenDown{site.Keep, site.Withdraw}), func(s *serviceDraft) *site.WhenDown { return &s.WhenDown },
 			"what becomes of the routes while no backend is healthy").or("keep"),
+		field("fixed_shares", boolKind, func(s *serviceDraft) *bool { return &s.FixedShares },
+			"whether an adaptive table keeps to the weights whatever the load").or("false"),
 		field("drain_deadline", duration(time.Second, 365*24*time.Hour), func(s *serviceDraft) *time.Duration { return &s.DrainDeadline },
 			"how long a drain waits for old connections").or("1h"),
 		field("health", healthKind, func(s *serviceDraft) *healthDraft { return &s.health },

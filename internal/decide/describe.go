@@ -1,14 +1,13 @@
 package decide
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"reflect"
 	"slices"
 	"strings"
 
 	"fairlead/internal/snapshot"
+	"fairlead/internal/statefile"
 )
 
 // describe lists in words how two snapshots differ. It is empty only if they do not.
@@ -39,14 +38,7 @@ func describe(prev, next *snapshot.Snapshot) (changes []string) {
 	return changes
 }
 
-func sameList[T any](a, b []T) bool { return len(a)+len(b) == 0 || sameStored(a, b) }
-
-// sameStored reports whether two values are stored alike, which tells no nil from empty and no time from its copy.
-func sameStored[T any](a, b T) bool {
-	first, errA := json.Marshal(a)
-	second, errB := json.Marshal(b)
-	return errA == nil && errB == nil && bytes.Equal(first, second)
-}
+func sameList[T any](a, b []T) bool { return len(a)+len(b) == 0 || statefile.Same(a, b) }
 
 func describeService(old, svc *snapshot.Service) []string {
 	changes := describeBackends(old.Backends, svc.Backends)

@@ -9,6 +9,7 @@ import (
 	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/statefile"
 )
 
 // Plan says what a new configuration would do.
@@ -51,7 +52,7 @@ func Foresee(prev *snapshot.Snapshot, in Inputs, next *config.Services, now time
 	in.Config = next
 	to := Next(from, in, now)
 
-	plan := Plan{Changed: !sameStored(old, next), Hitless: true, Services: []ServicePlan{}, Overrides: to.Overrides}
+	plan := Plan{Changed: !statefile.Same(old, next), Hitless: true, Services: []ServicePlan{}, Overrides: to.Overrides}
 	if !plan.Changed {
 		return plan
 	}

@@ -38,6 +38,16 @@ type Snapshot struct {
 	Services []Service `json:"services"`
 }
 
+// Summary is what a list of snapshots shows of each.
+type Summary struct {
+	ID
+	Created time.Time `json:"created"`
+	Reason  string    `json:"reason"`
+}
+
+// Summary returns the snapshot's summary.
+func (s *Snapshot) Summary() Summary { return Summary{s.ID, s.Created, s.Reason} }
+
 // Service returns the service of that name, or nil.
 func (s *Snapshot) Service(name string) *Service {
 	i, found := slices.BinarySearchFunc(s.Services, name, func(svc Service, name string) int { return strings.Compare(svc.Name, name) })

@@ -2,6 +2,7 @@
 package statefile
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -59,4 +60,11 @@ func (f Format[T]) Decode(data []byte) (*T, error) {
 		return nil, fmt.Errorf("%s is %w: %w", f.Kind, ErrDamaged, err)
 	}
 	return value, nil
+}
+
+// Same reports whether two values are stored alike, whatever their times' locations and their pointers.
+func Same[T any](a, b T) bool {
+	first, errA := json.Marshal(a)
+	second, errB := json.Marshal(b)
+	return errA == nil && errB == nil && bytes.Equal(first, second)
 }

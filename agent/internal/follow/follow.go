@@ -42,6 +42,7 @@ type Follower struct {
 	view             View
 	pollErr, saveErr error
 	report           *api.Report
+	receipt          api.Receipt
 }
 
 // New returns a follower that starts from the snapshot in the state directory. It asks for the client anew for each
@@ -81,6 +82,13 @@ func (f *Follower) LastReport() *api.Report {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.report
+}
+
+// Receipt returns the conductor's answer to the last report that reached it.
+func (f *Follower) Receipt() api.Receipt {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.receipt
 }
 
 // Run follows the conductor until ctx ends.
@@ -149,10 +157,19 @@ func (f *Follower) sendReports(ctx context.Context) {
 			return
 		case <-f.unsent:
 		}
-		if report := f.LastReport(); report != nil && f.client().Report(ctx, report) != nil {
+		report := f.LastReport()
+		if report == nil {
+			continue
+		}
+		receipt, err := f.client().Report(ctx, report)
+		if err != nil {
 			pause(ctx)
 			signal(f.unsent)
+			continue
 		}
+		f.mu.Lock()
+		f.receipt = receipt
+		f.mu.Unlock()
 	}
 }
 

@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"fairlead/internal/config"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/statefile"
 )
@@ -16,6 +18,37 @@ type State struct {
 	// Config is the last accepted services file.
 	Config   *config.Services   `json:"config"`
 	Snapshot *snapshot.Snapshot `json:"snapshot"`
+	// File is the services file on disk as it was when Config was accepted.
+	File File `json:"file,omitzero"`
+	// Contributions are what each source of services last gave, by the source's name.
+	Contributions map[string]Contribution `json:"contributions,omitempty"`
+	// Agents are those that have reported, so that a new conductor waits for them.
+	Agents []Agent `json:"agents,omitempty"`
+	// History has the last snapshots, newest first.
+	History []snapshot.Summary `json:"history,omitempty"`
+}
+
+// File tells a starting conductor whether its services file has changed.
+type File struct {
+	// Reader names the conductor that read it.
+	Reader   string    `json:"reader"`
+	Checksum string    `json:"checksum"`
+	Read     time.Time `json:"read"`
+}
+
+// Contribution is what a source adds to the services file.
+type Contribution struct {
+	Services []config.Service `json:"services,omitempty"`
+	// Backends replace those of the file's services, by service name.
+	Backends map[string][]config.Backend `json:"backends,omitempty"`
+}
+
+// Agent is what is remembered of an agent.
+type Agent struct {
+	Name  string      `json:"name"`
+	Roles []site.Role `json:"roles"`
+	// Lost is when it was last heard, if it has been silent for longer than planned changes wait.
+	Lost time.Time `json:"lost,omitzero"`
 }
 
 // Store is where a State is kept.

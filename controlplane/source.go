@@ -1,0 +1,72 @@
+package controlplane
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"fairlead/controlplane/internal/store"
+	"fairlead/internal/config"
+	"fairlead/internal/site"
+	"fairlead/internal/statefile"
+)
+
+// A source adds services, backends or verdicts to those of the services file. It runs for one term, until ctx ends,
+// and reports its troubles with noteProblem. Until it first contributes, what it gave in an earlier term stands.
+type source func(ctx context.Context, c *conductor)
+
+// accepted returns the services file in force, and a channel that is closed when another replaces it.
+func (c *conductor) accepted() (*config.Services, <-chan struct{}) {
+	v := c.current()
+	return v.state.Config, v.replaced
+}
+
+// contribute replaces what a source adds to the site. If it fails, the source should try again.
+func (c *conductor) contribute(ctx context.Context, source string, next store.Contribution) error {
+	return c.update(ctx, func(d *draft) error {
+		if old, known := d.Contributions[source]; known && statefile.Same(old, next) {
+			return nil
+		}
+		all := map[string]store.Contribution{}
+		maps.Copy(all, d.Contributions)
+		all[source] = next
+		d.Contributions, d.dirty = all, true
+		return nil
+	})
+}
+
+// judge replaces a source's verdicts on backends. The caller must not change the map afterwards.
+func (c *conductor) judge(source string, verdicts map[site.Membership]site.Health) {
+	c.mu.Lock()
+	c.verdicts[source] = verdicts
+	c.mu.Unlock()
+	c.poke()
+}
+
+// merge returns the site's whole configuration. The file wins a name that a source also uses.
+func merge(file *config.Services, contributions map[string]store.Contribution) *config.Services {
+	if len(contributions) == 0 {
+		return file
+	}
+	all := *file
+	all.Services = slices.Clone(file.Services)
+	names := make(map[string]bool, len(all.Services))
+	for i := range all.Services {
+		svc := &all.Services[i]
+		names[svc.Name] = true
+		for _, contribution := range contributions {
+			if backends, ok := contribution.Backends[svc.Name]; ok && len(svc.Backends) == 0 {
+				svc.Backends = backends
+			}
+		}
+	}
+	for _, source := range slices.Sorted(maps.Keys(contributions)) {
+		for _, svc := range contributions[source].Services {
+			if !names[svc.Name] {
+				names[svc.Name] = true
+				all.Services = append(all.Services, svc)
+			}
+		}
+	}
+	return &all
+}

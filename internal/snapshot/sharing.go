@@ -1,0 +1,22 @@
+package snapshot
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// Sharing returns svc, and every service that is tied to it through shared addresses. Routes are per address, so
+// these can only be announced together.
+func (s *Snapshot) Sharing(svc *Service) []*Service {
+	group := []*Service{svc}
+	for n := 0; n < len(group); n++ {
+		for i := range s.Services {
+			other := &s.Services[i]
+			shares := slices.ContainsFunc(other.Addresses, func(p netip.Prefix) bool { return slices.ContainsFunc(group[n].Addresses, p.Overlaps) })
+			if shares && !slices.Contains(group, other) {
+				group = append(group, other)
+			}
+		}
+	}
+	return group
+}
