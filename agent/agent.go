@@ -11,17 +11,19 @@ import (
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/config"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 // tickTime is how often the loop looks at its deadlines and at the BGP sessions.
 const tickTime = 200 * time.Millisecond
 
-// agent is the state of the loop. Other goroutines use only the connection and the follower.
+// agent is the state of the loop. Other goroutines use only the connection, the follower and the reporter.
 type agent struct {
 	connection
 	file         string
 	log          *slog.Logger
 	follower     *follow.Follower
+	reporter     *reporter
 	reloadInside chan struct{}
 
 	cfg       *config.Agent
@@ -32,7 +34,10 @@ type agent struct {
 	backend   *dataplane.Backend
 	announcer *announcer
 
-	target   target
+	target target
+	// applied is the last snapshot that the kernel took whole, and diverged says why that is not the newest.
+	applied  *snapshot.Snapshot
+	diverged error
 	outcomes map[string]dataplane.Outcome
 }
 
@@ -78,7 +83,7 @@ func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
 		if ctx.Err() != nil {
 			return
 		}
-		a.follower.Report(a.report(view))
+		a.reporter.set(a.report(view))
 
 		repair := time.After(a.cfg.RepairInterval)
 	wait:
@@ -86,7 +91,7 @@ func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
 			select {
 			case <-tick.C:
 				if !a.target.due(time.Now()) {
-					a.reportPeers()
+					a.reportRoutes()
 					continue wait
 				}
 			case <-syncTimeout:
@@ -112,10 +117,11 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		// Whatever the kernel still has from an earlier run is better than nothing.
 		return
 	}
-	fresh := view.Snapshot != a.target.snapshot
 	a.target = a.target.advance(view.Snapshot, time.Now())
+	var diverged error
 	if a.backend != nil {
 		a.backend.Apply(ctx, a.target.desired)
+		diverged = a.backend.Diverged()
 	}
 	if a.balancer != nil {
 		outcomes := a.balancer.Apply(ctx, a.target.desired)
@@ -124,10 +130,13 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 			return
 		}
 		a.logOutcomes(outcomes)
-		a.outcomes = outcomes
+		a.outcomes, diverged = outcomes, errors.Join(diverged, a.balancer.Diverged())
+	}
+	if diverged != nil && errorText(diverged) != errorText(a.diverged) {
+		a.log.Error("the kernel differs from the snapshot", "sequence", view.Snapshot.Sequence, "cause", diverged)
 	}
 	if a.announcer != nil && mayAnnounce {
-		a.announcer.apply(ctx, a.cfg.BGP, announceable(view.Snapshot, a.outcomes))
+		a.announcer.apply(ctx, a.cfg.BGP, announceable(view.Snapshot, a.cfg.Name, a.outcomes))
 	}
 	linger := a.cfg.Linger
 	if a.backend != nil {
@@ -135,7 +144,8 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		linger *= 2
 	}
 	a.target = a.target.withdrawn(time.Now().Add(linger))
-	if fresh {
+	if a.diverged = diverged; diverged == nil && a.applied != view.Snapshot {
+		a.applied = view.Snapshot
 		a.log.Info("snapshot applied", "sequence", view.Snapshot.Sequence, "reason", view.Snapshot.Reason)
 	}
 }

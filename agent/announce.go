@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"slices"
+	"time"
 
 	"fairlead/agent/internal/dataplane"
 	"fairlead/bgp"
@@ -15,12 +16,16 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-// announceable returns the services whose VIPs this host should attract: those that it forwards.
-func announceable(s *snapshot.Snapshot, outcomes map[string]dataplane.Outcome) []*snapshot.Service {
+// announceable returns the services whose VIPs a balancer should attract: those that it forwards, unless their stage,
+// their health or a drain says otherwise.
+func announceable(s *snapshot.Snapshot, balancer string, outcomes map[string]dataplane.Outcome) []*snapshot.Service {
 	var services []*snapshot.Service
 	for i := range s.Services {
-		if outcome, ok := outcomes[s.Services[i].Name]; ok && outcome.Err == nil {
-			services = append(services, &s.Services[i])
+		svc := &s.Services[i]
+		outcome, placed := outcomes[svc.Name]
+		withdrawn := (svc.Dark && svc.WhenDown == site.Withdraw) || s.Overrides.Drained(balancer, site.Balancer, svc.Name)
+		if placed && outcome.Err == nil && svc.AnnouncedBy(balancer) && !withdrawn {
+			services = append(services, svc)
 		}
 	}
 	return services
@@ -75,7 +80,9 @@ type announcer struct {
 	graceful bool
 	// announced holds the names of the services that are.
 	announced map[string]bool
-	err       error
+	// withdrew is when a service last stopped being announced.
+	withdrew time.Time
+	err      error
 }
 
 func newAnnouncer(cfg *config.BGP, log *slog.Logger) (*announcer, error) {
@@ -97,9 +104,14 @@ func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snap
 	if a.err = err; err != nil {
 		return
 	}
+	before := a.announced
 	a.announced = make(map[string]bool, len(services))
 	for _, svc := range services {
 		a.announced[svc.Name] = true
+		delete(before, svc.Name)
+	}
+	if len(before) > 0 {
+		a.withdrew = time.Now()
 	}
 }
 

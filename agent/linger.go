@@ -39,7 +39,9 @@ func (t target) advance(s *snapshot.Snapshot, now time.Time) target {
 		}
 	}
 
-	next := target{snapshot: s, desired: &dataplane.Desired{Tunnel: s.Tunnel, Services: slices.Clone(s.Services)}}
+	next := target{snapshot: s, desired: &dataplane.Desired{
+		Tunnel: s.Tunnel, Key: s.Key, Probers: s.Probers, Filter: s.Filter, Services: slices.Clone(s.Services),
+	}}
 	names := map[string]bool{}
 	var served []netip.Prefix
 	for _, svc := range s.Services {

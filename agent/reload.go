@@ -47,6 +47,8 @@ func needRestart(old, cfg *config.Agent) (keys []string) {
 	check("services", (old.Services == "") == (cfg.Services == ""))
 	check("iptables", old.Iptables == cfg.Iptables)
 	check("xdp_mode", old.XDPMode == cfg.XDPMode)
+	check("grace", old.Grace == cfg.Grace)
+	check("second_hop", old.SecondHop == cfg.SecondHop)
 	check("bgp", (old.BGP == nil) == (cfg.BGP == nil))
 	if old.BGP != nil && cfg.BGP != nil {
 		check("bgp.asn", old.BGP.ASN == cfg.BGP.ASN)

@@ -3,6 +3,7 @@ package agent
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"fairlead/agent/internal/dataplane"
 	"fairlead/agent/internal/follow"
@@ -11,11 +12,11 @@ import (
 )
 
 // report describes the host after a pass.
-func (a *agent) report(view follow.View) *api.Report {
-	r := &api.Report{
+func (a *agent) report(view follow.View) *account {
+	r := &account{snapshot: a.applied, grace: a.cfg.Grace, Report: api.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
-		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
-	}
+		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{}, Diverged: errorText(a.diverged),
+	}}
 	if a.reloadErr != nil {
 		r.Problems = append(r.Problems, fmt.Sprintf("the agent file was refused and the last accepted one stays in force: %v", a.reloadErr))
 	}
@@ -23,7 +24,7 @@ func (a *agent) report(view follow.View) *api.Report {
 		r.Problems = append(r.Problems, view.Err.Error())
 	}
 	if a.announcer != nil {
-		r.Peers = a.announcer.peers()
+		r.Peers, r.Lingering = a.announcer.peers(), a.lingering()
 		if a.announcer.err != nil {
 			r.Problems = append(r.Problems, "bgp: "+a.announcer.err.Error())
 		}
@@ -31,7 +32,9 @@ func (a *agent) report(view follow.View) *api.Report {
 	if view.Snapshot == nil {
 		return r
 	}
-	r.Applied = view.Snapshot.ID
+	if a.applied != nil {
+		r.Applied = a.applied.ID
+	}
 	if a.backend != nil {
 		addCounters(r, a.backend.Counters())
 	}
@@ -45,13 +48,13 @@ func (a *agent) report(view follow.View) *api.Report {
 		r.Services = append(r.Services, api.ServiceReport{
 			Name: svc.Name, Engine: outcome.Engine, Error: errorText(outcome.Err), Note: outcome.Note,
 			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
-			Packets:   traffic.Packets, Bytes: traffic.Bytes,
+			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: counters.Entries[svc.Name],
 		})
 	}
 	return r
 }
 
-func addCounters(r *api.Report, c dataplane.Counters) {
+func addCounters(r *account, c dataplane.Counters) {
 	r.Problems = append(r.Problems, c.Problems...)
 	for driver, n := range c.Drift {
 		r.Drift[driver] += n
@@ -61,13 +64,16 @@ func addCounters(r *api.Report, c dataplane.Counters) {
 	}
 }
 
-// reportPeers tells the conductor of a change in the BGP sessions without waiting for the next pass.
-func (a *agent) reportPeers() {
+func (a *agent) lingering() bool { return time.Since(a.announcer.withdrew) < a.cfg.Linger }
+
+// reportRoutes tells the conductor of a change in BGP without waiting for the next pass.
+func (a *agent) reportRoutes() {
 	if a.announcer == nil {
 		return
 	}
-	if r, peers := *a.follower.LastReport(), a.announcer.peers(); !slices.Equal(peers, r.Peers) {
-		r.Peers = peers
-		a.follower.Report(&r)
+	r := *a.reporter.latest.Load()
+	if peers, lingering := a.announcer.peers(), a.lingering(); !slices.Equal(peers, r.Peers) || lingering != r.Lingering {
+		r.Peers, r.Lingering = peers, lingering
+		a.reporter.set(&r)
 	}
 }

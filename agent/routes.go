@@ -30,7 +30,9 @@ func (a *agent) status(ctx context.Context, _ *api.None) (api.Status, error) {
 	status = api.Describe(a.follower.View().Snapshot)
 	status.Warnings = append(status.Warnings, fmt.Sprintf("this is one agent's view, from its last snapshot: %v", err))
 	if report := a.follower.LastReport(); report != nil {
-		status.Agents = append(status.Agents, api.AgentStatus{Report: *report, Seen: time.Now()})
+		own := api.AgentStatus{Report: *report, Seen: time.Now()}
+		own.Usage = nil
+		status.Agents = append(status.Agents, own)
 	}
 	return status, nil
 }

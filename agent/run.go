@@ -50,6 +50,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 	if a.follower, err = follow.New(a.client.Load, cfg.State, log); err != nil {
 		return err
 	}
+	a.reporter = &reporter{follower: a.follower, changed: make(chan struct{}, 1)}
 	defer func() { err = errors.Join(err, a.close()) }()
 	if err := a.open(); err != nil {
 		return err
@@ -65,6 +66,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 		a.startConductor(ctx, group)
 	}
 	group.Go(func() error { a.follower.Run(ctx); return nil })
+	group.Go(func() error { a.reporter.run(ctx); return nil })
 	if ctx.Err() == nil {
 		log.Info("agent is running", "name", cfg.Name, "roles", cfg.Roles)
 		a.loop(ctx, opts.Reload)

@@ -18,3 +18,11 @@ func printJSON[T any](w io.Writer, result T) error {
 	enc.SetEscapeHTML(false)
 	return enc.Encode(result)
 }
+
+// printResult writes a result as JSON, or for people.
+func printResult[T any](cmd *cobra.Command, asJSON bool, result *T, render func(io.Writer, *T) error) error {
+	if asJSON {
+		return printJSON(cmd.OutOrStdout(), result)
+	}
+	return render(cmd.OutOrStdout(), result)
+}

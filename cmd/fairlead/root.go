@@ -7,13 +7,17 @@ import (
 	"io"
 
 	"github.com/spf13/cobra"
+
+	"fairlead/internal/api"
 )
 
 // Exit statuses.
 const (
-	exitDone  = 0
-	exitError = 1
-	exitUsage = 2
+	exitDone     = 0
+	exitError    = 1
+	exitUsage    = 2
+	exitRefused  = 3
+	exitDeadline = 4
 )
 
 // errReported ends a command with exitError when it has already said what went wrong.
@@ -21,6 +25,12 @@ var errReported = errors.New("failure already reported")
 
 // usageError is a mistake in the command line that only the command itself can see.
 type usageError struct{ error }
+
+// statusError ends a command with an exit status of its own.
+type statusError struct {
+	status int
+	error
+}
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
@@ -38,6 +48,11 @@ func newRoot() *cobra.Command {
 		newDemo(),
 		newLookup(),
 		newStatus(),
+		newPlan(),
+		newApply(),
+		newDrain(),
+		newUndrain(),
+		newStage(),
 		newCheck(),
 		newBackendSetup(),
 		newVersion(),
@@ -61,9 +76,16 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return err
 	}
 	cmd, err := root.ExecuteContextC(ctx)
+	var own statusError
+	if api.HasCode(err, api.StatusRefused) {
+		err = statusError{exitRefused, err}
+	}
 	switch {
 	case err == nil:
 		return exitDone
+	case errors.As(err, &own):
+		fmt.Fprintln(stderr, err)
+		return own.status
 	case errors.Is(err, errReported):
 		return exitError
 	case !started || errors.As(err, &usageError{}):

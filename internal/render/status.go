@@ -12,6 +12,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 // Status prints the state of a site.
@@ -26,6 +27,8 @@ func Status(w io.Writer, s *api.Status, now time.Time) error {
 		p.service(&s.Services[i])
 	}
 	p.agents(s, now)
+	p.overrides(s, now)
+	p.history(s.History, now)
 	if notes := notes(s); len(notes) > 0 {
 		p.line("")
 		for _, note := range notes {
@@ -37,12 +40,68 @@ func Status(w io.Writer, s *api.Status, now time.Time) error {
 
 func (p *page) service(svc *api.ServiceStatus) {
 	p.line("")
-	p.line("Service %s: %s, %s %s (%s, %s, %s, hash %s)", svc.Name,
+	p.line("Service %s: %s, %s %s (%s, %s, %s, hash %s)%s", svc.Name,
 		abridge(svc.Addresses, site.FormatPrefix), svc.Protocol, abridge(svc.Ports, site.PortRange.String),
-		svc.Engine, svc.Table, svc.Encap, svc.Hash)
-	p.row("  BACKEND", "ADDRESS", "WEIGHT", "SHARE")
+		svc.Engine, svc.Table, svc.Encap, svc.Hash, stageSuffix(svc.Stage, svc.Canary))
+	if progress := Progress(svc.Progress); progress != "" {
+		p.line("  %s", progress)
+	}
+	p.row("  BACKEND", "ADDRESS", "WEIGHT", "SHARE", "PREVIOUS", "CONNECTIONS", "LOAD", "STATE")
 	for _, b := range svc.Backends {
-		p.row("  "+b.Name, b.Address.String(), fmt.Sprint(b.Weight), percent(b.Share))
+		connections, load, state := "-", "-", string(b.State)
+		if b.Agent || b.Connections > 0 {
+			connections = fmt.Sprint(b.Connections)
+		}
+		if b.Load != nil {
+			load = fmt.Sprintf("%.3g", *b.Load)
+		}
+		switch {
+		case b.Cause != "":
+			state += " (" + b.Cause + ")"
+		case b.State == api.Down && b.Health == "":
+			state += " (not checked yet)"
+		case b.Drain.Expired:
+			state += fmt.Sprintf(" (the deadline cost %d connections)", b.Drain.Evicted)
+		}
+		p.row("  "+b.Name, b.Address.String(), fmt.Sprint(b.Weight), percent(b.Share), percent(b.Previous), connections, load, state)
+	}
+}
+
+func stageSuffix(stage site.Stage, canary []string) string {
+	switch stage {
+	case site.Standby:
+		return ", standby"
+	case site.Canary:
+		return ", canary on " + abridge(canary, text)
+	}
+	return ""
+}
+
+func (p *page) overrides(s *api.Status, now time.Time) {
+	if len(s.Drains)+len(s.Stages) > 0 {
+		p.line("")
+	}
+	for i := range s.Drains {
+		p.line("Drain of %s, for %s: %s", drainSubject(&s.Drains[i].Drain), age(s.Drains[i].Since, now), DrainProgress(&s.Drains[i]))
+	}
+	p.stages(s.Stages)
+}
+
+func (p *page) stages(stages []site.StageOverride) {
+	for _, o := range stages {
+		p.line("Stage of %s: %s, until the services file agrees", o.Service, o.Stage)
+	}
+}
+
+func (p *page) history(history []snapshot.Summary, now time.Time) {
+	const most = 8
+	if len(history) < 2 {
+		return
+	}
+	p.line("")
+	p.row("SNAPSHOT", "AGE", "REASON")
+	for _, s := range history[:min(most, len(history))] {
+		p.row(fmt.Sprint(s.Sequence), age(s.Created, now), s.Reason)
 	}
 }
 
@@ -55,7 +114,12 @@ func (p *page) agents(s *api.Status, now time.Time) {
 	p.row("AGENT", "ROLES", "SNAPSHOT", "SEEN", "ENGINES", "ANNOUNCED", "PEERS UP", "REPAIRS")
 	for _, a := range s.Agents {
 		applied := fmt.Sprint(a.Applied.Sequence)
-		if a.Applied != s.Snapshot.ID {
+		switch {
+		case a.Silent:
+			applied += " (silent)"
+		case a.Diverged != "":
+			applied += " (kernel differs)"
+		case a.Applied != s.Snapshot.ID:
 			applied += " (behind)"
 		}
 		engines := map[site.Engine]bool{}
@@ -79,7 +143,18 @@ func (p *page) agents(s *api.Status, now time.Time) {
 // notes lists all that an operator should know of.
 func notes(s *api.Status) []string {
 	notes := slices.Clone(s.Warnings)
+	for _, svc := range s.Services {
+		if svc.Dark {
+			notes = append(notes, "service "+svc.Name+" has no healthy backend")
+		}
+		if svc.Overwhelmed {
+			notes = append(notes, "service "+svc.Name+" has so many failing backends that they are left in; drain any that should be out")
+		}
+	}
 	for _, a := range s.Agents {
+		if a.Silent || a.Version == "" {
+			continue
+		}
 		add := func(subject, note string) {
 			if note != "" {
 				notes = append(notes, a.Name+": "+subject+note)
@@ -88,6 +163,7 @@ func notes(s *api.Status) []string {
 		if !a.Synced {
 			add("", "has not heard from the conductor since it started")
 		}
+		add("the kernel differs from the snapshot: ", a.Diverged)
 		for _, problem := range a.Problems {
 			add("", problem)
 		}

@@ -80,6 +80,9 @@ func (f *Finder) Find(flow site.Flow) (Destination, error) {
 		if svc.Hash == site.HashSession {
 			return Destination{}, fmt.Errorf("service %q hashes bytes of the payload, so addresses do not say where a flow goes", svc.Name)
 		}
+		if svc.Table == site.Adaptive && f.snapshot.Key == (site.Key{}) {
+			return Destination{}, fmt.Errorf("service %q has an adaptive table, which only the running site knows; ask its conductor", svc.Name)
+		}
 		columns, built := f.columns[svc.Name]
 		if !built {
 			columns[0], columns[1] = svc.Columns()

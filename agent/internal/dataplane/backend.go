@@ -3,6 +3,7 @@ package dataplane
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"fairlead/ebpf"
 	"fairlead/internal/config"
 	"fairlead/internal/localvip"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -20,13 +22,16 @@ type Backend struct {
 	vips       *localvip.Keeper
 
 	applied  *Desired
+	columns  columnCache
 	err      error
 	vipDrift uint64
 }
 
 // NewBackend returns the backend role. It changes nothing in the kernel.
 func NewBackend(cfg *config.Agent, log *slog.Logger) (*Backend, error) {
-	redirector, err := ebpf.NewRedirector(ebpf.RedirectorConfig{Interfaces: cfg.Interfaces, StateDir: cfg.State, Logger: log})
+	redirector, err := ebpf.NewRedirector(ebpf.RedirectorConfig{
+		Interfaces: cfg.Interfaces, StateDir: cfg.State, Mark: ipvsConfig(cfg, log).DecapsulatedMark, NoSecondHop: !cfg.SecondHop, Logger: log,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -41,20 +46,34 @@ func NewBackend(cfg *config.Agent, log *slog.Logger) (*Backend, error) {
 func (b *Backend) Apply(ctx context.Context, want *Desired) {
 	var services []ebpf.Service
 	var vips []netip.Prefix
+	columns := columnCache{}
 	for i := range want.Services {
 		svc := &want.Services[i]
 		if slices.ContainsFunc(svc.Backends, func(backend snapshot.Backend) bool { return backend.Name == b.name }) {
-			services = append(services, ebpfMatch(svc))
+			received := ebpfService(svc)
+			// GUE names the second hop, so the table is of use only with FOU.
+			if svc.Encap == site.FOU && (svc.Slots != nil || len(svc.Previous) > 0) {
+				received.Current, received.Previous = columns.columns(svc, b.columns)
+			}
+			services = append(services, received)
 			vips = append(vips, svc.Addresses...)
 		}
 	}
 	steady, writes := want == b.applied && b.err == nil, b.vips.Writes()
 	// VIPs first: a decapsulated packet for an address that is not local would be routed back to a balancer.
-	b.err = errors.Join(b.vips.Apply(ctx, vips), b.redirector.Apply(ctx, ebpfState(want.Tunnel, services)))
+	b.err = errors.Join(b.vips.Apply(ctx, vips), b.redirector.Apply(ctx, ebpfState(want, b.name, services)))
 	if steady && b.vips.Writes() > writes {
 		b.vipDrift++
 	}
-	b.applied = want
+	b.applied, b.columns = want, columns
+}
+
+// Diverged says why the last Apply could not make the host take all that it was given.
+func (b *Backend) Diverged() error {
+	if b.err != nil {
+		return fmt.Errorf("backend: %w", b.err)
+	}
+	return nil
 }
 
 // Counters returns what the redirector has counted.
@@ -62,9 +81,6 @@ func (b *Backend) Counters() Counters {
 	c := newCounters()
 	c.addEBPF(b.redirector.Stats())
 	c.Drift["localvip"] = b.vipDrift
-	if b.err != nil {
-		c.Problems = append(c.Problems, "backend: "+b.err.Error())
-	}
 	return c
 }
 

@@ -20,9 +20,11 @@ var errNotAllowed = errors.New(`it is not among the agent's "engines"`)
 // Balancer runs services on the two engines. It is not safe for concurrent use.
 type Balancer struct {
 	interfaces int
-	ipvs       *ipvsengine.Engine
-	xdp        *ebpf.Balancer
-	lacks      map[site.Engine]error
+	// backend is the host's name if it is a backend too.
+	backend string
+	ipvs    *ipvsengine.Engine
+	xdp     *ebpf.Balancer
+	lacks   map[site.Engine]error
 
 	applied   *Desired
 	outcomes  map[string]Outcome
@@ -33,7 +35,11 @@ type Balancer struct {
 }
 
 func ipvsConfig(cfg *config.Agent, log *slog.Logger) ipvsengine.Config {
-	return ipvsengine.Config{IPTables: string(cfg.Iptables), Sources: cfg.Addresses, Interfaces: cfg.Interfaces, StateDir: cfg.State, Logger: log}
+	engine := ipvsengine.Config{IPTables: string(cfg.Iptables), Sources: cfg.Addresses, Interfaces: cfg.Interfaces, StateDir: cfg.State, Logger: log}
+	if slices.Contains(cfg.Roles, site.Backend) && slices.Contains(cfg.Roles, site.Balancer) {
+		engine.DecapsulatedMark = decapsulatedMark
+	}
+	return engine
 }
 
 // NewBalancer finds out which engines the host has. It changes nothing in the kernel.
@@ -43,6 +49,9 @@ func NewBalancer(cfg *config.Agent, log *slog.Logger) (*Balancer, error) {
 		lacks:      map[site.Engine]error{site.IPVS: errNotAllowed, site.XDP: errNotAllowed},
 		ipvsDrift:  map[string]uint64{},
 	}
+	if slices.Contains(cfg.Roles, site.Backend) {
+		b.backend = cfg.Name
+	}
 	if slices.Contains(cfg.Engines, site.IPVS) {
 		b.ipvs, b.lacks[site.IPVS] = ipvsengine.New(ipvsConfig(cfg, log))
 	}
@@ -51,7 +60,7 @@ func NewBalancer(cfg *config.Agent, log *slog.Logger) (*Balancer, error) {
 			Interfaces: cfg.Interfaces, Sources: cfg.Addresses, StateDir: cfg.State, Mode: ebpf.Mode(cfg.XDPMode), Logger: log,
 		})
 	}
-	if err := place(&site.Frontend{Engine: site.XDP}, b.lacks).Err; err != nil {
+	if err := place(&site.Frontend{Engine: site.IPVS}, b.lacks).Err; err != nil {
 		return nil, err
 	}
 	return b, nil
@@ -104,7 +113,9 @@ func (b *Balancer) applyXDP(ctx context.Context, want *Desired, runs func(name s
 	columns := columnCache{}
 	for i := range want.Services {
 		if svc := &want.Services[i]; runs(svc.Name) {
-			services = append(services, columns.ebpfService(svc, b.columns))
+			run := ebpfService(svc)
+			run.Current, run.Previous = columns.columns(svc, b.columns)
+			services = append(services, run)
 		} else {
 			passed := ebpfMatch(svc)
 			passed.Pass = true
@@ -114,7 +125,7 @@ func (b *Balancer) applyXDP(ctx context.Context, want *Desired, runs func(name s
 	if b.columns = columns; len(columns) == 0 {
 		services = nil
 	}
-	f := splitFailures(b.xdp.Apply(ctx, ebpfState(want.Tunnel, services)))
+	f := splitFailures(b.xdp.Apply(ctx, ebpfState(want, b.backend, services)))
 	if f.all != nil {
 		stats, err := b.xdp.Stats()
 		f.lost = err != nil || len(stats.Interfaces) < b.interfaces
@@ -149,20 +160,31 @@ func generations(stats ipvsengine.Stats) (n int) {
 	return n
 }
 
+// Diverged says why an engine's tables, as read back in the last Apply, could not be made those that it was given.
+func (b *Balancer) Diverged() (err error) {
+	for _, engine := range []site.Engine{site.IPVS, site.XDP} {
+		if all := b.failed[engine].all; all != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", engine, all))
+		}
+	}
+	return err
+}
+
 // Counters returns what the engines have counted.
 func (b *Balancer) Counters() Counters {
 	c := newCounters()
 	maps.Copy(c.Drift, b.ipvsDrift)
-	for _, engine := range []site.Engine{site.IPVS, site.XDP} {
-		if err := b.failed[engine].all; err != nil {
-			c.Problems = append(c.Problems, fmt.Sprintf("%s: %v", engine, err))
-		}
-	}
 	if b.xdp != nil {
 		c.addEBPF(b.xdp.Stats())
 	}
 	for name, svc := range b.ipvsStats.Services {
 		c.Traffic[name] = ebpf.Traffic{Packets: svc.Packets, Bytes: svc.Bytes}
+		c.Entries[name] = map[string]uint64{}
+		for backend, counters := range svc.Backends {
+			if counters.Connections > 0 {
+				c.Entries[name][backend] = counters.Connections
+			}
+		}
 	}
 	return c
 }

@@ -17,8 +17,14 @@ import (
 // again takes any work that it finds to do for drift.
 type Desired struct {
 	Tunnel   site.Tunnel
+	Key      site.Key
+	Probers  []netip.Addr
+	Filter   []site.Rule
 	Services []snapshot.Service
 }
+
+// decapsulatedMark is the bit in a packet's mark by which the redirector tells IPVS on the same host to leave it alone.
+const decapsulatedMark = 0x0080_0000
 
 // Outcome is what became of a service on a balancer.
 type Outcome struct {
@@ -34,6 +40,8 @@ type Outcome struct {
 type Counters struct {
 	Traffic map[string]ebpf.Traffic
 	Drops   map[string]uint64
+	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
+	Entries map[string]map[string]uint64
 	// Drift counts repairs by driver.
 	Drift map[string]uint64
 	// Problems are those that belong to no one service.
@@ -41,7 +49,7 @@ type Counters struct {
 }
 
 func newCounters() Counters {
-	return Counters{Traffic: map[string]ebpf.Traffic{}, Drops: map[string]uint64{}, Drift: map[string]uint64{}}
+	return Counters{Traffic: map[string]ebpf.Traffic{}, Drops: map[string]uint64{}, Drift: map[string]uint64{}, Entries: map[string]map[string]uint64{}}
 }
 
 // failures is the result of applying services to an engine.

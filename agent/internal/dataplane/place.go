@@ -20,6 +20,9 @@ func place(svc *site.Frontend, lacks map[site.Engine]error) Outcome {
 		return Outcome{Engine: svc.Engine}
 	}
 	other := otherEngine(svc.Engine)
+	if other == site.IPVS && (svc.Table != site.Maglev || svc.Encap != site.FOU) {
+		return Outcome{Err: fmt.Errorf("table %s with encap %s needs xdp, which this host lacks: %w", svc.Table, svc.Encap, missing)}
+	}
 	if lacks[other] != nil {
 		return Outcome{Err: fmt.Errorf("this host has no engine: %s: %w; %s: %w", svc.Engine, missing, other, lacks[other])}
 	}

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"strconv"
 	"time"
 
 	promapi "github.com/prometheus/client_golang/api"
@@ -28,8 +27,7 @@ const (
 
 // Read returns the load of the snapshot's backends by name, leaving out those with none that is fresh and a number.
 func Read(ctx context.Context, cfg *config.Prometheus, s *snapshot.Snapshot, round time.Duration) (map[string]float64, error) {
-	// Prometheus answers with a sample up to five minutes old, under the time of the query, unless told otherwise.
-	transport := &decorator{token: cfg.Token, lookback: max(leastAge, 2*round)}
+	transport := &decorator{token: cfg.Token}
 	defer transport.CloseIdleConnections()
 	client, err := promapi.NewClient(promapi.Config{Address: cfg.URL, RoundTripper: transport})
 	if err != nil {
@@ -37,7 +35,8 @@ func Read(ctx context.Context, cfg *config.Prometheus, s *snapshot.Snapshot, rou
 	}
 	ctx, cancel := context.WithTimeout(ctx, queryTime)
 	defer cancel()
-	value, _, err := prom.NewAPI(client).Query(ctx, cfg.Query, time.Time{})
+	// Prometheus answers with a sample up to five minutes old, under the time of the query, unless told otherwise.
+	value, _, _, err := prom.NewAPI(client).Query(ctx, cfg.Query, time.Time{}, prom.WithLookbackDelta(max(leastAge, 2*round)))
 	if err != nil {
 		return nil, fmt.Errorf("prometheus: %w", err)
 	}
@@ -86,18 +85,14 @@ func host(value string) string {
 	return value
 }
 
-// decorator adds the token and the look-back to requests. It uses no proxy.
+// decorator adds the token to requests. It uses no proxy.
 type decorator struct {
 	http.Transport
-	token    site.Secret
-	lookback time.Duration
+	token site.Secret
 }
 
 func (d *decorator) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
-	query := r.URL.Query()
-	query.Set("lookback_delta", strconv.Itoa(int(d.lookback.Seconds())))
-	r.URL.RawQuery = query.Encode()
 	// A request that follows a redirect may be for another host.
 	if d.token != "" && r.Response == nil {
 		r.Header.Set("Authorization", "Bearer "+string(d.token))

@@ -1,0 +1,99 @@
+package agent
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"fairlead/agent/internal/cpuload"
+	"fairlead/agent/internal/follow"
+	"fairlead/agent/internal/occupancy"
+	"fairlead/internal/api"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+const (
+	// heartbeat is how often an agent reports when nothing is going on.
+	heartbeat = time.Second
+	// For eagerTime after a new snapshot a backend reports at every tick, since changes wait for its lists.
+	eagerTime = 2 * time.Second
+	// listingShare keeps the listing of sockets on a busy backend to one part in so many of a core.
+	listingShare = 20
+)
+
+// account is the loop's part of a report.
+type account struct {
+	api.Report
+	// snapshot is the one that Applied names, or nil.
+	snapshot *snapshot.Snapshot
+	grace    time.Duration
+}
+
+// reporter sends the loop's last account together with what a backend measures, on a schedule of its own, so that
+// a slow pass is not taken for silence and a slow listing delays no pass.
+type reporter struct {
+	follower *follow.Follower
+	latest   atomic.Pointer[account]
+	changed  chan struct{}
+
+	watcher     *occupancy.Watcher
+	cpu         cpuload.Meter
+	usage       *site.Usage
+	usageErr    error
+	nextListing time.Time
+}
+
+func (r *reporter) set(a *account) {
+	r.latest.Store(a)
+	select {
+	case r.changed <- struct{}{}:
+	default:
+	}
+}
+
+func (r *reporter) run(ctx context.Context) {
+	var last *snapshot.Snapshot
+	var eagerUntil time.Time
+	for wait := heartbeat; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.changed:
+		case <-time.After(wait):
+		}
+		a := r.latest.Load()
+		if a == nil {
+			continue
+		}
+		report := a.Report
+		if wait = heartbeat; slices.Contains(a.Roles, site.Backend) && a.snapshot != nil {
+			if a.snapshot != last {
+				last, eagerUntil = a.snapshot, time.Now().Add(eagerTime)
+			}
+			r.measure(a, &report)
+			if time.Now().Before(eagerUntil) {
+				wait = tickTime
+			}
+		}
+		r.follower.Report(&report)
+	}
+}
+
+// measure adds a backend's connections and load to a report.
+func (r *reporter) measure(a *account, report *api.Report) {
+	now := time.Now()
+	if r.watcher == nil {
+		r.watcher = occupancy.NewWatcher(a.grace)
+	}
+	// A list is in terms of the applied snapshot, so it cannot speak for a later one.
+	r.watcher.Settled(min(r.follower.Receipt().Settled, a.snapshot.Sequence), now)
+	if !now.Before(r.nextListing) {
+		r.usage, r.usageErr = r.watcher.Usage(a.snapshot, a.Name, now)
+		r.nextListing = now.Add(min(listingShare*time.Since(now), time.Minute))
+	}
+	if report.Usage, report.Load = r.usage, r.cpu.Read(now); r.usageErr != nil {
+		report.Problems = append(slices.Clip(report.Problems), "cannot list connections, so changes wait: "+r.usageErr.Error())
+	}
+}

@@ -1,0 +1,68 @@
+package main
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"fairlead/internal/api"
+	"fairlead/internal/render"
+)
+
+func newApply() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "apply FILE",
+		Short: "Make a services file the site's configuration",
+		Long: `Make a services file the site's configuration.
+
+Without --force it refuses a change that cannot be hitless, or that removes most of the site.`,
+		Args: cobra.ExactArgs(1),
+	}
+	force := cmd.Flags().Bool("force", false, "apply a change that the guard refuses")
+	wait := cmd.Flags().Bool("wait", false, "wait until every agent has the new tables")
+	timeout := cmd.Flags().Duration("timeout", 10*time.Minute, "how long to wait; 0 is for ever")
+	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		proposal, err := readProposal(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		client, err := connect()
+		if err != nil {
+			return err
+		}
+		proposal.Force = *force
+		outcome, err := client.Apply(cmd.Context(), proposal)
+		if err != nil {
+			return err
+		}
+		if err := printResult(cmd, *asJSON, &outcome, render.Outcome); err != nil {
+			return err
+		}
+		switch {
+		case !outcome.Applied:
+			return statusError{exitRefused, errors.New("nothing was applied: " + strings.Join(outcome.Refusals, "; ") + "; if that is meant, add --force")}
+		case *wait:
+			return await(cmd, client, *timeout, arrived)
+		}
+		return nil
+	}
+	return cmd
+}
+
+// arrived is done when every table is as near its goal as open connections allow, on every agent.
+func arrived(p *api.Progress) (line string, done bool) {
+	for _, name := range slices.Sorted(maps.Keys(p.Services)) {
+		if !p.Services[name].Arrived() {
+			return name + ": " + render.Progress(p.Services[name]), false
+		}
+	}
+	if len(p.Behind) > 0 {
+		return "waiting for " + strings.Join(p.Behind, ", "), false
+	}
+	return "waiting for the agents", p.Settled >= p.Sequence
+}

@@ -1,0 +1,42 @@
+package main
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"fairlead/internal/api"
+	"fairlead/internal/render"
+	"fairlead/internal/site"
+)
+
+func newStage() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "stage SERVICE standby|canary|live",
+		Short: "Say which balancers announce a service",
+		Long: `Say which balancers announce a service: none, the canaries, or all.
+
+Services that share an address move together. The stage holds until the services file agrees with it.`,
+		Example: "  fairlead stage web canary --canary lb1\n  fairlead stage web live",
+		Args:    cobra.ExactArgs(2),
+	}
+	canary := cmd.Flags().StringSlice("canary", nil, "the `balancers` that announce at the stage canary (default: those in the services file)")
+	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		stage := site.Stage(strings.ToLower(args[1]))
+		if !slices.Contains([]site.Stage{site.Standby, site.Canary, site.Live}, stage) {
+			return usagef("stage %q is not standby, canary or live", args[1])
+		}
+		client, err := connect()
+		if err != nil {
+			return err
+		}
+		result, err := client.Stage(cmd.Context(), &api.StageRequest{Service: args[0], Stage: stage, Canary: *canary})
+		if err != nil {
+			return err
+		}
+		return printResult(cmd, *asJSON, &result, render.Stage)
+	}
+	return cmd
+}

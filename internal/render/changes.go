@@ -1,0 +1,122 @@
+package render
+
+import (
+	"fmt"
+	"io"
+	"strings"
+
+	"fairlead/internal/api"
+	"fairlead/internal/decide"
+	"fairlead/internal/site"
+)
+
+// Outcome prints what a services file would do, or has done.
+func Outcome(w io.Writer, o *api.Outcome) error {
+	p := newPage(w)
+	if !o.Changed {
+		p.line("No change.")
+	}
+	for _, change := range o.Site {
+		p.line("Site: %s", change)
+	}
+	for _, svc := range o.Services {
+		p.line("Service %s: %s", svc.Name, strings.Join(svc.Changes, ", "))
+		if svc.Moved > 0 {
+			p.line("  %s of buckets move; %d known connections take the second hop, and %d are at risk", percent(svc.Moved), svc.Carried, svc.AtRisk)
+		}
+		if svc.Risk != "" {
+			p.line("  Not hitless: %s", svc.Risk)
+		}
+		if svc.Note != "" {
+			p.line("  Note: %s", svc.Note)
+		}
+	}
+	for i := range o.Overrides.Drains {
+		p.line("Drain of %s stays in force", drainSubject(&o.Overrides.Drains[i]))
+	}
+	p.stages(o.Overrides.Stages)
+	switch {
+	case o.Applied && o.Changed:
+		p.line("Applied, as snapshot %d.", o.Sequence)
+	case len(o.Refusals) > 0:
+		for _, refusal := range o.Refusals {
+			p.line("Needs --force: %s", refusal)
+		}
+	case o.Changed && o.Hitless:
+		p.line("The change is hitless.")
+	}
+	return p.flush()
+}
+
+// Drains prints a host's drains after one was started or lifted.
+func Drains(w io.Writer, r *api.DrainResult) error {
+	p := newPage(w)
+	if len(r.Drains) == 0 {
+		p.line("%s has no drain.", r.Host)
+	}
+	for i := range r.Drains {
+		p.line("Drain of %s: %s", drainSubject(&r.Drains[i].Drain), DrainProgress(&r.Drains[i]))
+	}
+	for _, note := range r.Notes {
+		p.line("! %s", note)
+	}
+	return p.flush()
+}
+
+// Stage prints the result of setting a stage.
+func Stage(w io.Writer, r *api.StageResult) error {
+	p := newPage(w)
+	for _, name := range r.Services {
+		if r.Stage == site.Canary {
+			p.line("Service %s is canary on %s.", name, abridge(r.Canary, text))
+		} else {
+			p.line("Service %s is %s.", name, r.Stage)
+		}
+	}
+	return p.flush()
+}
+
+func drainSubject(d *site.Drain) string {
+	subject := d.Host
+	if d.Role != "" {
+		subject += " as " + string(d.Role)
+	}
+	if d.Service != "" {
+		subject += " in " + d.Service
+	}
+	if d.Reason != "" {
+		subject += fmt.Sprintf(" (reason %q)", d.Reason)
+	}
+	return subject
+}
+
+// DrainProgress says in a line how far a drain has come.
+func DrainProgress(d *api.DrainStatus) string {
+	switch {
+	case d.Done && d.Expired:
+		return fmt.Sprintf("ended by its deadline, which cost %d connections", d.Evicted)
+	case d.Done:
+		return "done"
+	case d.Pinned > 0:
+		return fmt.Sprintf("%d connections left, %d buckets pinned", d.Connections, d.Pinned)
+	}
+	return fmt.Sprintf("%d connections left", d.Connections)
+}
+
+// Progress says in a line what a table waits for. It is empty if it waits for nothing.
+func Progress(p decide.Progress) string {
+	var parts []string
+	if p.Unchecked {
+		parts = append(parts, "a new backend waits for its first check")
+	}
+	if p.Moving > 0 {
+		parts = append(parts, fmt.Sprintf("%d buckets are moving", p.Moving))
+	}
+	if p.Held {
+		parts = append(parts, "the next change is held until the last has emptied")
+	}
+	if p.Pinned > 0 {
+		parts = append(parts, fmt.Sprintf("%d buckets are pinned", p.Pinned))
+	}
+	return strings.Join(parts, "; ")
+}
