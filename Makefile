@@ -44,7 +44,7 @@ guest-run: labrun
 	@$(LABRUN) guest sh -c $(call pattern,CMD,uname -a)
 
 bench: test-tools labrun
-	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) bench $(PKG)
+	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) -json $(call pattern,JSON,) bench $(PKG)
 
 ifeq ($(GUEST),1)
 demo: build labrun

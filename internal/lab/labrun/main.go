@@ -29,9 +29,10 @@ const usage = `usage: labrun [flags] MODE ARGUMENT...
 var errFailed = errors.New("failed")
 
 type options struct {
-	kernel  string
-	match   string
-	timeout time.Duration
+	kernel   string
+	match    string
+	timeout  time.Duration
+	jsonFile string
 }
 
 func main() {
@@ -39,6 +40,7 @@ func main() {
 	flag.StringVar(&opts.kernel, "kernel", guest.DefaultSeries, "the guest's kernel: 6.1 or 6.12")
 	flag.StringVar(&opts.match, "match", ".", "which tests or benchmarks to run, as for go test -run")
 	flag.DurationVar(&opts.timeout, "timeout", 15*time.Minute, "limit for each package")
+	flag.StringVar(&opts.jsonFile, "json", "", "a file to which bench also writes its results")
 	flag.Usage = func() {
 		fmt.Fprint(os.Stderr, usage)
 		flag.PrintDefaults()
@@ -63,7 +65,7 @@ func run(opts options, args []string) int {
 	case "guest-test":
 		err = withSuite(ctx, opts, guestTests, args, (*suite).stream)
 	case "bench":
-		err = withSuite(ctx, opts, benchmarks, args, (*suite).stream)
+		err = withSuite(ctx, opts, benchmarks, args, (*suite).bench)
 	case "guest":
 		var kernel *guest.Kernel
 		if kernel, err = guest.Fetch(ctx, opts.kernel, os.Stderr); err == nil {

@@ -120,15 +120,17 @@ func (s *suite) runInGuest(ctx context.Context, trailer string, output io.Writer
 }
 
 // stream runs the jobs one at a time and shows their output as it is.
-func (s *suite) stream(ctx context.Context) error {
+func (s *suite) stream(ctx context.Context) error { return s.streamTo(ctx, os.Stdout) }
+
+func (s *suite) streamTo(ctx context.Context, output io.Writer) error {
 	var failed error
 	for _, j := range s.host {
-		if err := s.runOnHost(ctx, j, os.Stdout); err != nil {
+		if err := s.runOnHost(ctx, j, output); err != nil {
 			fmt.Printf("FAIL %s: %v\n", j, err)
 			failed = errFailed
 		}
 	}
-	if err := s.runInGuest(ctx, "%.0s", os.Stdout); err != nil {
+	if err := s.runInGuest(ctx, "%.0s", output); err != nil {
 		return err
 	}
 	return failed

@@ -1,0 +1,108 @@
+package ebpf
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"fairlead/internal/lab/labtest"
+)
+
+// randomColumn stands in for a table of this many backends, which costs a packet the same.
+func randomColumn(seed uint64, buckets, backends int) []uint16 {
+	random, column := rand.New(rand.NewPCG(seed, 1)), make([]uint16, buckets)
+	for i := range column {
+		column[i] = uint16(random.IntN(backends))
+	}
+	return column
+}
+
+// benchService has 100 backends, GUE, and a second hop in every bucket.
+func benchService(kind Table) Service {
+	s := rigService("web")
+	buckets := map[Table]int{Maglev: MaglevBuckets, Adaptive: 1 << 16}[kind]
+	s.Table, s.Encap, s.Backends, s.Current = kind, GUE, rigBackends(100), randomColumn(0, buckets, 100)
+	for _, current := range s.Current {
+		s.Previous = append(s.Previous, (current+1)%100)
+	}
+	return s
+}
+
+// manyServices returns 1,000 maglev services with FOU, each with two /24 prefixes scattered over 32.0.0.0/4, and a
+// table of its own over 100 backends.
+func manyServices() (services []Service, prefixes []netip.Prefix) {
+	for i := range uint32(2000) {
+		at := i * 2654435761 % (1 << 20)
+		prefixes = append(prefixes, netip.PrefixFrom(netip.AddrFrom4([4]byte{32 | byte(at>>16), byte(at >> 8), byte(at), 0}), 24))
+	}
+	for i := range 1000 {
+		s := rigService(fmt.Sprint("service", i))
+		s.Addresses, s.Backends, s.Current = prefixes[2*i:2*i+2], rigBackends(100), randomColumn(uint64(i), MaglevBuckets, 100)
+		services = append(services, s)
+	}
+	return services, prefixes
+}
+
+// balancerCase runs a state in a Balancer of its own, and expects it to forward all the traffic.
+func balancerCase(b *testing.B, name string, state State, traffic costTraffic, against ...string) costCase {
+	r := newXDPRig(b, 1500)
+	r.apply(state)
+	return costCase{name: name, program: r.attached(), frags: true, traffic: traffic, action: actionTX, against: against, handled: func() (n uint64) {
+		for _, service := range r.stats().Services {
+			n += service.Packets
+		}
+		return n
+	}}
+}
+
+func balancerCases(b *testing.B) []costCase {
+	traffic4, traffic6 := costTraffic{vip: rigVIP4, flows: 1 << 20}, costTraffic{vip: rigVIP6, flows: 1 << 20}
+	maglev, adaptive, fou, outer6 := benchService(Maglev), benchService(Adaptive), benchService(Maglev), benchService(Maglev)
+	fou.Encap, fou.Previous = FOU, nil
+	for i := range outer6.Backends {
+		address := rigA6.As16()
+		address[15] = byte(i)
+		outer6.Backends[i].Address = netip.AddrFrom16(address)
+	}
+	many, prefixes := manyServices()
+	shared := slices.Clone(many)
+	for i := range shared {
+		shared[i].Current = many[i%10].Current
+	}
+	spread := costTraffic{vip: rigVIP4, flows: 1 << 20, prefixes: prefixes}
+
+	other := balancerCase(b, "non-vip", rigState(maglev), costTraffic{vip: netip.AddrPortFrom(rigHost4, 22), flows: 1 << 20})
+	other.action, other.handled = actionPass, nil
+	return []costCase{
+		balancerCase(b, "maglev", rigState(maglev), traffic4),
+		balancerCase(b, "adaptive", rigState(adaptive), traffic4),
+		balancerCase(b, "syn-flood", rigState(maglev), costTraffic{vip: rigVIP4, flows: 1 << 28, syn: true}, "maglev"),
+		balancerCase(b, "maglev-fou", rigState(fou), traffic4),
+		balancerCase(b, "1000-services", rigState(many...), spread, "maglev-fou"),
+		balancerCase(b, "1000-services-10-tables", rigState(shared...), spread, "maglev-fou"),
+		balancerCase(b, "maglev-6in4", rigState(maglev), traffic6, "maglev"),
+		balancerCase(b, "adaptive-6in4", rigState(adaptive), traffic6, "adaptive"),
+		balancerCase(b, "maglev-6in6", rigState(outer6), traffic6, "maglev"),
+		other,
+	}
+}
+
+// BenchmarkPacket reports the cost of a packet, as docs/performance.md describes. Further programs join it as cases.
+func BenchmarkPacket(b *testing.B) {
+	labtest.NeedRoot(b)
+	reportCosts(b, balancerCases(b))
+}
+
+// BenchmarkBackendChange reports what it takes to put a new table for one of 1,000 services into the kernel.
+func BenchmarkBackendChange(b *testing.B) {
+	r := newXDPRig(b, 1500)
+	services, _ := manyServices()
+	r.apply(rigState(services...))
+	b.ReportAllocs()
+	for seed := uint64(len(services)); b.Loop(); seed++ {
+		services[0].Current = randomColumn(seed, MaglevBuckets, 99)
+		labtest.Must(b, r.Apply(b.Context(), rigState(services...)))
+	}
+}
