@@ -62,6 +62,8 @@ type Balancer struct {
 	// running is nil until an Apply has attached a program.
 	running         *running
 	writes, repairs uint64
+	filter          dropFilter
+	capture         *Capture
 }
 
 // NewBalancer returns a driver for the calling thread's network namespace. It attaches nothing.
@@ -114,6 +116,9 @@ func (b *Balancer) Apply(ctx context.Context, want State) error {
 	}
 	if err := ctx.Err(); err != nil {
 		return err
+	}
+	if err := b.filter.compile(want.Filter); err != nil {
+		return fmt.Errorf("filter: %w", err)
 	}
 	var l *layout
 	if b.running != nil && sameState(&b.running.layout.state, &want) {
@@ -172,6 +177,9 @@ func (b *Balancer) Stats() (Stats, error) {
 	if err != nil {
 		return Stats{}, err
 	}
+	if stats.Rules, err = b.filter.stats(r.program.front.filter); err != nil {
+		return Stats{}, err
+	}
 	for _, key := range r.layout.tallies {
 		switch count := counts[key]; {
 		case key.drop != "":
@@ -194,6 +202,7 @@ func (b *Balancer) Stats() (Stats, error) {
 func (b *Balancer) Close() error {
 	b.stop()
 	<-b.stopped
+	err := b.stopCapture()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if !b.closed {
@@ -201,6 +210,7 @@ func (b *Balancer) Close() error {
 		b.forget()
 		b.attacher.close()
 		b.netlink.Close()
+		err = errors.Join(err, b.filter.close())
 	}
-	return nil
+	return err
 }

@@ -32,6 +32,35 @@ const (
 	balancerBackendFlagBACKEND_LOCAL balancerBackendFlag = 2
 )
 
+type balancerCapture uint32
+
+const (
+	balancerCaptureFATE_PROGRAM   balancerCapture = 10
+	balancerCaptureFATE_FORWARDED balancerCapture = 11
+	balancerCaptureFATE_OTHER     balancerCapture = 12
+	balancerCaptureCAPTURE_SENT   balancerCapture = 64
+	balancerCaptureCAPTURE_FRAME  balancerCapture = 9216
+)
+
+type balancerCaptureRecord struct {
+	_       structs.HostLayout
+	Time    uint64
+	Length  uint32
+	Kept    uint32
+	Fate    uint32
+	Sent    [64]uint8
+	Padding uint32
+}
+
+type balancerCaptureRequest struct {
+	_      structs.HostLayout
+	Fates  uint32
+	Length uint32
+	Limit  uint64
+	Taken  uint64
+	Lost   uint64
+}
+
 type balancerCounter struct {
 	_       structs.HostLayout
 	Packets uint64
@@ -59,7 +88,8 @@ const (
 	balancerDropDROP_TOO_BIG            balancerDrop = 6
 	balancerDropDROP_TOO_BIG_UNANSWERED balancerDrop = 7
 	balancerDropDROP_NO_HEADROOM        balancerDrop = 8
-	balancerDropDROP_REASONS            balancerDrop = 9
+	balancerDropDROP_FILTER             balancerDrop = 9
+	balancerDropDROP_REASONS            balancerDrop = 10
 )
 
 type balancerFeature uint32
@@ -147,23 +177,31 @@ const (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	balancerMapCounters          = "counters"
-	balancerMapImages            = "images"
-	balancerProgBalancer         = "balancer"
-	balancerVarExportBackend     = "export_backend"
-	balancerVarExportBackendFlag = "export_backend_flag"
-	balancerVarExportDetail      = "export_detail"
-	balancerVarExportDrop        = "export_drop"
-	balancerVarExportFeature     = "export_feature"
-	balancerVarExportHeader      = "export_header"
-	balancerVarExportImageLimit  = "export_image_limit"
-	balancerVarExportLimit       = "export_limit"
-	balancerVarExportMaglev      = "export_maglev"
-	balancerVarExportPrefix      = "export_prefix"
-	balancerVarExportService     = "export_service"
-	balancerVarExportServiceFlag = "export_service_flag"
-	balancerVarFeatures          = "features"
-	balancerVarImageMask         = "image_mask"
+	balancerMapCaptureRequest      = "capture_request"
+	balancerMapCaptureRing         = "capture_ring"
+	balancerMapCaptureScratch      = "capture_scratch"
+	balancerMapCounters            = "counters"
+	balancerMapImages              = "images"
+	balancerProgBalancer           = "balancer"
+	balancerProgCapturePacket      = "capture_packet"
+	balancerProgFilterGate         = "filter_gate"
+	balancerVarCaptureService      = "capture_service"
+	balancerVarExportBackend       = "export_backend"
+	balancerVarExportBackendFlag   = "export_backend_flag"
+	balancerVarExportCapture       = "export_capture"
+	balancerVarExportCaptureRecord = "export_capture_record"
+	balancerVarExportDetail        = "export_detail"
+	balancerVarExportDrop          = "export_drop"
+	balancerVarExportFeature       = "export_feature"
+	balancerVarExportHeader        = "export_header"
+	balancerVarExportImageLimit    = "export_image_limit"
+	balancerVarExportLimit         = "export_limit"
+	balancerVarExportMaglev        = "export_maglev"
+	balancerVarExportPrefix        = "export_prefix"
+	balancerVarExportService       = "export_service"
+	balancerVarExportServiceFlag   = "export_service_flag"
+	balancerVarFeatures            = "features"
+	balancerVarImageMask           = "image_mask"
 )
 
 // loadBalancer returns the embedded CollectionSpec for balancer.
@@ -208,35 +246,43 @@ type balancerSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type balancerProgramSpecs struct {
-	Balancer *ebpf.ProgramSpec `ebpf:"balancer"`
+	Balancer      *ebpf.ProgramSpec `ebpf:"balancer"`
+	CapturePacket *ebpf.ProgramSpec `ebpf:"capture_packet"`
+	FilterGate    *ebpf.ProgramSpec `ebpf:"filter_gate"`
 }
 
 // balancerMapSpecs contains maps before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type balancerMapSpecs struct {
-	Counters *ebpf.MapSpec `ebpf:"counters"`
-	Images   *ebpf.MapSpec `ebpf:"images"`
+	CaptureRequest *ebpf.MapSpec `ebpf:"capture_request"`
+	CaptureRing    *ebpf.MapSpec `ebpf:"capture_ring"`
+	CaptureScratch *ebpf.MapSpec `ebpf:"capture_scratch"`
+	Counters       *ebpf.MapSpec `ebpf:"counters"`
+	Images         *ebpf.MapSpec `ebpf:"images"`
 }
 
 // balancerVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type balancerVariableSpecs struct {
-	ExportBackend     *ebpf.VariableSpec `ebpf:"export_backend"`
-	ExportBackendFlag *ebpf.VariableSpec `ebpf:"export_backend_flag"`
-	ExportDetail      *ebpf.VariableSpec `ebpf:"export_detail"`
-	ExportDrop        *ebpf.VariableSpec `ebpf:"export_drop"`
-	ExportFeature     *ebpf.VariableSpec `ebpf:"export_feature"`
-	ExportHeader      *ebpf.VariableSpec `ebpf:"export_header"`
-	ExportImageLimit  *ebpf.VariableSpec `ebpf:"export_image_limit"`
-	ExportLimit       *ebpf.VariableSpec `ebpf:"export_limit"`
-	ExportMaglev      *ebpf.VariableSpec `ebpf:"export_maglev"`
-	ExportPrefix      *ebpf.VariableSpec `ebpf:"export_prefix"`
-	ExportService     *ebpf.VariableSpec `ebpf:"export_service"`
-	ExportServiceFlag *ebpf.VariableSpec `ebpf:"export_service_flag"`
-	Features          *ebpf.VariableSpec `ebpf:"features"`
-	ImageMask         *ebpf.VariableSpec `ebpf:"image_mask"`
+	CaptureService      *ebpf.VariableSpec `ebpf:"capture_service"`
+	ExportBackend       *ebpf.VariableSpec `ebpf:"export_backend"`
+	ExportBackendFlag   *ebpf.VariableSpec `ebpf:"export_backend_flag"`
+	ExportCapture       *ebpf.VariableSpec `ebpf:"export_capture"`
+	ExportCaptureRecord *ebpf.VariableSpec `ebpf:"export_capture_record"`
+	ExportDetail        *ebpf.VariableSpec `ebpf:"export_detail"`
+	ExportDrop          *ebpf.VariableSpec `ebpf:"export_drop"`
+	ExportFeature       *ebpf.VariableSpec `ebpf:"export_feature"`
+	ExportHeader        *ebpf.VariableSpec `ebpf:"export_header"`
+	ExportImageLimit    *ebpf.VariableSpec `ebpf:"export_image_limit"`
+	ExportLimit         *ebpf.VariableSpec `ebpf:"export_limit"`
+	ExportMaglev        *ebpf.VariableSpec `ebpf:"export_maglev"`
+	ExportPrefix        *ebpf.VariableSpec `ebpf:"export_prefix"`
+	ExportService       *ebpf.VariableSpec `ebpf:"export_service"`
+	ExportServiceFlag   *ebpf.VariableSpec `ebpf:"export_service_flag"`
+	Features            *ebpf.VariableSpec `ebpf:"features"`
+	ImageMask           *ebpf.VariableSpec `ebpf:"image_mask"`
 }
 
 // balancerObjects contains all objects after they have been loaded into the kernel.
@@ -259,12 +305,18 @@ func (o *balancerObjects) Close() error {
 //
 // It can be passed to loadBalancerObjects or ebpf.CollectionSpec.LoadAndAssign.
 type balancerMaps struct {
-	Counters *ebpf.Map `ebpf:"counters"`
-	Images   *ebpf.Map `ebpf:"images"`
+	CaptureRequest *ebpf.Map `ebpf:"capture_request"`
+	CaptureRing    *ebpf.Map `ebpf:"capture_ring"`
+	CaptureScratch *ebpf.Map `ebpf:"capture_scratch"`
+	Counters       *ebpf.Map `ebpf:"counters"`
+	Images         *ebpf.Map `ebpf:"images"`
 }
 
 func (m *balancerMaps) Close() error {
 	return _BalancerClose(
+		m.CaptureRequest,
+		m.CaptureRing,
+		m.CaptureScratch,
 		m.Counters,
 		m.Images,
 	)
@@ -274,32 +326,39 @@ func (m *balancerMaps) Close() error {
 //
 // It can be passed to loadBalancerObjects or ebpf.CollectionSpec.LoadAndAssign.
 type balancerVariables struct {
-	ExportBackend     *ebpf.Variable `ebpf:"export_backend"`
-	ExportBackendFlag *ebpf.Variable `ebpf:"export_backend_flag"`
-	ExportDetail      *ebpf.Variable `ebpf:"export_detail"`
-	ExportDrop        *ebpf.Variable `ebpf:"export_drop"`
-	ExportFeature     *ebpf.Variable `ebpf:"export_feature"`
-	ExportHeader      *ebpf.Variable `ebpf:"export_header"`
-	ExportImageLimit  *ebpf.Variable `ebpf:"export_image_limit"`
-	ExportLimit       *ebpf.Variable `ebpf:"export_limit"`
-	ExportMaglev      *ebpf.Variable `ebpf:"export_maglev"`
-	ExportPrefix      *ebpf.Variable `ebpf:"export_prefix"`
-	ExportService     *ebpf.Variable `ebpf:"export_service"`
-	ExportServiceFlag *ebpf.Variable `ebpf:"export_service_flag"`
-	Features          *ebpf.Variable `ebpf:"features"`
-	ImageMask         *ebpf.Variable `ebpf:"image_mask"`
+	CaptureService      *ebpf.Variable `ebpf:"capture_service"`
+	ExportBackend       *ebpf.Variable `ebpf:"export_backend"`
+	ExportBackendFlag   *ebpf.Variable `ebpf:"export_backend_flag"`
+	ExportCapture       *ebpf.Variable `ebpf:"export_capture"`
+	ExportCaptureRecord *ebpf.Variable `ebpf:"export_capture_record"`
+	ExportDetail        *ebpf.Variable `ebpf:"export_detail"`
+	ExportDrop          *ebpf.Variable `ebpf:"export_drop"`
+	ExportFeature       *ebpf.Variable `ebpf:"export_feature"`
+	ExportHeader        *ebpf.Variable `ebpf:"export_header"`
+	ExportImageLimit    *ebpf.Variable `ebpf:"export_image_limit"`
+	ExportLimit         *ebpf.Variable `ebpf:"export_limit"`
+	ExportMaglev        *ebpf.Variable `ebpf:"export_maglev"`
+	ExportPrefix        *ebpf.Variable `ebpf:"export_prefix"`
+	ExportService       *ebpf.Variable `ebpf:"export_service"`
+	ExportServiceFlag   *ebpf.Variable `ebpf:"export_service_flag"`
+	Features            *ebpf.Variable `ebpf:"features"`
+	ImageMask           *ebpf.Variable `ebpf:"image_mask"`
 }
 
 // balancerPrograms contains all programs after they have been loaded into the kernel.
 //
 // It can be passed to loadBalancerObjects or ebpf.CollectionSpec.LoadAndAssign.
 type balancerPrograms struct {
-	Balancer *ebpf.Program `ebpf:"balancer"`
+	Balancer      *ebpf.Program `ebpf:"balancer"`
+	CapturePacket *ebpf.Program `ebpf:"capture_packet"`
+	FilterGate    *ebpf.Program `ebpf:"filter_gate"`
 }
 
 func (p *balancerPrograms) Close() error {
 	return _BalancerClose(
 		p.Balancer,
+		p.CapturePacket,
+		p.FilterGate,
 	)
 }
 

@@ -27,7 +27,9 @@ const (
 	actionRedirect
 )
 
-func (a xdpAction) String() string { return [...]string{"aborted", "drop", "pass", "tx", "redirect"}[a] }
+func (a xdpAction) String() string {
+	return [...]string{"aborted", "drop", "pass", "tx", "redirect"}[a]
+}
 
 var (
 	rigPorts = TunnelPorts{FOU4: 5555, FOU6: 5556, GUE: 19523}

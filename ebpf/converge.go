@@ -106,10 +106,10 @@ func (b *Balancer) install(old, next *running, links *links) error {
 	if links.trunked() {
 		features |= balancerFeatureFEATURE_VLAN
 	}
-	p := old.program
-	if p == nil || features&^p.features != 0 || !p.slot.fits(next.image) || next.counters != old.counters || next.operator != old.operator {
+	p, front := old.program, b.wantedFront(next.counters)
+	if p == nil || p.front != front || features&^p.features != 0 || !p.slot.fits(next.image) || next.counters != old.counters || next.operator != old.operator {
 		var err error
-		spec := programSpec{name: b.attacher.name, features: features, counters: next.counters, operator: next.operator}
+		spec := programSpec{name: b.attacher.name, features: features, counters: next.counters, front: front, operator: next.operator}
 		if next.program, err = loadProgram(spec, next.image); err != nil {
 			return err
 		}

@@ -20,6 +20,7 @@ var dropReasons = [balancerDropDROP_REASONS]string{
 	balancerDropDROP_TOO_BIG:            "too_big",
 	balancerDropDROP_TOO_BIG_UNANSWERED: "too_big_unanswered",
 	balancerDropDROP_NO_HEADROOM:        "no_headroom",
+	balancerDropDROP_FILTER:             "filter",
 }
 
 // tally names one of a Balancer's counters by its only set field.

@@ -3,7 +3,6 @@ package ebpf
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -18,6 +17,7 @@ type program struct {
 	resume   *cilium.Program
 	slot     *imageSlot
 	features balancerFeature
+	front    front
 }
 
 // programSpec holds what is fixed when a program is loaded.
@@ -25,15 +25,14 @@ type programSpec struct {
 	name     string
 	features balancerFeature
 	counters *counterSet[tally]
-	// filter runs first. It gets the context in R1, and either exits or runs off its end with R1 as it was.
-	filter asm.Instructions
+	front    front
 	// operator may be nil.
 	operator *operatorProgram
 }
 
 // loadProgram loads a chain that forwards by this image. It attaches nothing.
 func loadProgram(want programSpec, image []byte) (_ *program, err error) {
-	p := &program{features: want.features}
+	p := &program{features: want.features, front: want.front}
 	defer func() {
 		if err != nil {
 			p.close()
@@ -45,18 +44,16 @@ func loadProgram(want programSpec, image []byte) (_ *program, err error) {
 	if err := p.slot.store(image); err != nil {
 		return nil, err
 	}
-	first := slices.Clone(want.filter)
+	var first asm.Instructions
 	if want.operator != nil {
-		if p.resume, err = p.load(want, nil); err != nil {
+		if p.resume, err = p.load(want, front{}, nil); err != nil {
 			return nil, err
 		}
-		call, err := want.operator.call()
-		if err != nil {
+		if first, err = want.operator.call(); err != nil {
 			return nil, err
 		}
-		first = append(first, call...)
 	}
-	if p.entry, err = p.load(want, first); err != nil {
+	if p.entry, err = p.load(want, want.front, first); err != nil {
 		return nil, err
 	}
 	info, err := p.entry.Info()
@@ -69,7 +66,7 @@ func loadProgram(want programSpec, image []byte) (_ *program, err error) {
 
 // load loads the balancer with other instructions in front. One program costs less than a tail call, and needs no
 // program array, which the kernel would empty when the process ends.
-func (p *program) load(want programSpec, first asm.Instructions) (*cilium.Program, error) {
+func (p *program) load(want programSpec, front front, first asm.Instructions) (*cilium.Program, error) {
 	spec, err := loadBalancer()
 	if err != nil {
 		return nil, err
@@ -80,29 +77,17 @@ func (p *program) load(want programSpec, first asm.Instructions) (*cilium.Progra
 		return nil, fmt.Errorf("set the XDP program's constants: %w", err)
 	}
 	balancer := spec.Programs[balancerProgBalancer]
-	balancer.Name, balancer.Instructions = want.name, slices.Concat(first, withoutBTF(balancer.Instructions))
-	var loaded balancerPrograms
+	balancer.Name = want.name
+	if balancer.Instructions, err = front.link(spec, want.name, first, options.MapReplacements); err != nil {
+		return nil, err
+	}
+	var loaded struct {
+		Balancer *cilium.Program `ebpf:"balancer"`
+	}
 	if err := spec.LoadAndAssign(&loaded, &options); err != nil {
 		return nil, fmt.Errorf("load the XDP program: %w", err)
 	}
 	return loaded.Balancer, nil
-}
-
-// withoutBTF drops the function and line records, which must start at a program's first instruction. It also has the
-// kernel report the name that marks the program as ours, and not the function's.
-func withoutBTF(instructions asm.Instructions) asm.Instructions {
-	bare := make(asm.Instructions, len(instructions))
-	for i, ins := range instructions {
-		ins.Metadata = asm.Metadata{}
-		if symbol := instructions[i].Symbol(); symbol != "" {
-			ins = ins.WithSymbol(symbol)
-		}
-		if reference := instructions[i].Reference(); reference != "" {
-			ins = ins.WithReference(reference)
-		}
-		bare[i] = ins
-	}
-	return bare
 }
 
 // close lets go of the program, which lasts as long as an interface holds it. A nil program is closed already.

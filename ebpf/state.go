@@ -20,6 +20,10 @@ type State struct {
 	// A Balancer drops a packet for a VIP that matches no service, and leaves
 	// every packet that is not for a VIP to the kernel.
 	Services []Service
+	// Filter holds the rules that a Balancer first applies to every packet for a VIP, also those of services with
+	// Pass. There may be 2,000, with 10,000 combinations in all: a rule has the product of the lengths of its lists,
+	// times 4 if it has a Payload. A Redirector ignores them.
+	Filter []Rule
 }
 
 // TunnelPorts are the UDP destination ports of tunnel packets.

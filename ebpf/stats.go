@@ -18,6 +18,8 @@ type Stats struct {
 	SecondHops map[string]uint64
 	// Drops counts dropped packets, and has a key for each reason that the program can give.
 	Drops map[string]uint64
+	// Rules holds the counters of the filter's rules, by name.
+	Rules map[string]RuleStats
 	// Warnings name what the program cannot do on this kernel, and the remedy.
 	Warnings []string
 }

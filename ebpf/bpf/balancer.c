@@ -4,6 +4,7 @@
 #include "balancer.h"
 #include "counters.h"
 #include "dissect.h"
+#include "front.h"
 #include "toobig.h"
 
 EXPORT(enum, drop);

@@ -101,9 +101,12 @@ func (f *TCPFlags) UnmarshalText(text []byte) error {
 // Expired reports whether the rule's time is up.
 func (r *Rule) Expired(now time.Time) bool { return !r.Expires.IsZero() && !now.Before(r.Expires) }
 
-// Combinations is the product of the lengths of the rule's lists, which the size of its code follows.
+// Combinations is the product of the lengths of the rule's lists, and 4 for a payload. The size of its code follows it.
 func (r *Rule) Combinations() int {
 	n := 1
+	if len(r.Payload.Bytes) > 0 {
+		n = 4
+	}
 	for _, length := range []int{len(r.Sources), len(r.Destinations), len(r.SourcePorts), len(r.Ports)} {
 		n = min(n*max(length, 1), MaxCombinations+1)
 	}

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// What may run around the balancer: the drop filter's gate, and a capture. Each is written as a program so that the
+// loader finds it. front.go makes it a function of the balancer's program, only for as long as it is in use.
+#pragma once
+
+#include "balancer.h"
+#include "counters.h"
+#include "filter.h"
+#include "parse.h"
+
+// arrival is a packet for a VIP.
+struct arrival {
+	const void *image, *ip, *end;
+	const struct service *services;
+	u32 link_size;
+	bool v6;
+};
+
+INLINE bool find_vip(struct arrival *packet, const bool v6)
+{
+	union address vip;
+
+	if (packet->ip + IP_SIZE(v6) > packet->end)
+		return false;
+	const struct header *image = packet->image = image_get();
+	if (!image)
+		return false;
+	address_load(&vip, ip_destination(packet->ip, v6), v6);
+	packet->v6 = v6;
+	packet->services = trie_find(image, v6 ? image->vips6 : image->vips4, &vip, v6);
+	return packet->services;
+}
+
+// is_for_vip agrees with the balancer on which packets it should not leave alone.
+INLINE bool is_for_vip(struct xdp_md *ctx, struct arrival *packet)
+{
+	const void *frame = (void *)(long)ctx->data;
+
+	packet->end = (void *)(long)ctx->data_end;
+	packet->link_size = ETHER_SIZE;
+	if (frame + ETHER_SIZE + VLAN_SIZE > packet->end)
+		return false;
+	__be16 type = U16(frame, 12);
+	if (HAS(VLAN) && type == bpf_htons(ETHER_VLAN)) {
+		type = U16(frame, 16);
+		packet->link_size += VLAN_SIZE;
+	}
+	packet->ip = frame + packet->link_size;
+	if (HAS(VIP4) && type == bpf_htons(ETHER_IP4))
+		return find_vip(packet, false);
+	return HAS(VIP6) && type == bpf_htons(ETHER_IP6) && find_vip(packet, true);
+}
+
+// filter_judge stands in for the one of filter.c. Being weak keeps the compiler from relying on this body.
+__weak __noinline int filter_judge(struct xdp_md *ctx, u32 offset, u32 version)
+{
+	return FILTER_KEEP;
+}
+
+SEC("xdp.frags")
+int filter_gate(struct xdp_md *ctx)
+{
+	struct arrival packet;
+
+	if (!is_for_vip(ctx, &packet))
+		return XDP_PASS;
+	int verdict = filter_judge(ctx, packet.link_size, packet.v6 ? 6 : 4);
+	if (verdict == FILTER_KEEP)
+		return XDP_PASS;
+	count(verdict == FILTER_DROP ? DROP_FILTER : DROP_MALFORMED, 0);
+	return XDP_DROP;
+}
+
+enum capture {
+	// A packet's fate is one of these, or a reason for a drop.
+	FATE_PROGRAM = DROP_REASONS, // dropped by the operator's program
+	FATE_FORWARDED,
+	FATE_OTHER,
+	CAPTURE_SENT = 64, // enough for the tunnel's link and IP headers
+	CAPTURE_FRAME = 9216,
+};
+
+struct capture_record {
+	u64 time;
+	u32 length, kept;
+	u32 fate;
+	u8 sent[CAPTURE_SENT];
+	u32 padding;
+};
+
+struct capture_scratch {
+	u64 drops[DROP_REASONS];
+	struct capture_record record;
+	u8 frame[CAPTURE_FRAME];
+};
+
+// capture_request is written once, but for the last two.
+struct capture_request {
+	u32 fates;  // a bit for each that is wanted
+	u32 length; // the most bytes to keep of a frame
+	u64 limit;
+	u64 taken, lost;
+};
+
+// capture_service is the counter of the one service to capture, or 0 for all.
+volatile const u32 capture_service;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct capture_request);
+} capture_request SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__uint(key_size, 4);
+	__uint(value_size, sizeof(struct capture_scratch));
+} capture_scratch SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 8 << 20);
+} capture_ring SEC(".maps");
+
+INLINE bool is_for_captured_service(const struct arrival *packet, const bool v6)
+{
+	struct flow flow;
+
+	if (packet->ip + IP_SIZE(v6) > packet->end)
+		return false;
+	enum parsed parsed = parse_flow(packet->ip, packet->end, v6, &flow);
+	if (parsed != PARSED_FLOW && parsed != PARSED_ICMP_ERROR && parsed != PARSED_FIRST_FRAGMENT)
+		return false;
+	const struct service *service = service_find(packet->image, packet->services, flow.protocol, flow.vip_port);
+	return service && service->counter == capture_service;
+}
+
+__noinline int capture_wants(struct xdp_md *ctx)
+{
+	struct arrival packet;
+
+	if (!is_for_vip(ctx, &packet))
+		return false;
+	return !capture_service || (packet.v6 ? is_for_captured_service(&packet, true) : is_for_captured_service(&packet, false));
+}
+
+// capture_next stands in for the whole chain.
+__weak __noinline int capture_next(struct xdp_md *ctx)
+{
+	return XDP_PASS;
+}
+
+INLINE u64 drops_so_far(u32 reason)
+{
+	const struct counter *counter = bpf_map_lookup_elem(&counters, &reason);
+
+	return counter ? counter->packets : 0;
+}
+
+// fate_of finds a drop's reason by which of this CPU's counters has moved, so the balancer need not tell it.
+INLINE u32 fate_of(struct xdp_md *ctx, const struct capture_scratch *scratch, int action)
+{
+	for (u32 reason = 0; reason < DROP_REASONS; reason++)
+		if (drops_so_far(reason) != scratch->drops[reason])
+			return reason;
+	if (action == XDP_DROP)
+		return FATE_PROGRAM;
+	return bpf_xdp_get_buff_len(ctx) > scratch->record.length ? FATE_FORWARDED : FATE_OTHER;
+}
+
+SEC("xdp.frags")
+int capture_packet(struct xdp_md *ctx)
+{
+	const u32 zero = 0;
+	struct capture_request *request = bpf_map_lookup_elem(&capture_request, &zero);
+	struct capture_scratch *scratch = bpf_map_lookup_elem(&capture_scratch, &zero);
+
+	if (!request || !scratch || request->taken >= request->limit || !capture_wants(ctx))
+		return capture_next(ctx);
+
+	struct capture_record *record = &scratch->record;
+	record->length = bpf_xdp_get_buff_len(ctx);
+	u64 kept = (record->length < request->length ? record->length : request->length) - 1;
+	OPAQUE(kept);
+	if (kept >= CAPTURE_FRAME)
+		return capture_next(ctx);
+	OPAQUE(kept);
+	record->kept = ++kept;
+	bpf_xdp_load_bytes(ctx, 0, scratch->frame, kept);
+	for (u32 reason = 0; reason < DROP_REASONS; reason++)
+		scratch->drops[reason] = drops_so_far(reason);
+
+	const int action = capture_next(ctx);
+
+	record->fate = fate_of(ctx, scratch, action);
+	if (!(request->fates >> record->fate & 1))
+		return action;
+	record->time = bpf_ktime_get_ns();
+	if (record->fate == FATE_FORWARDED)
+		bpf_xdp_load_bytes(ctx, 0, record->sent, sizeof(record->sent));
+	__sync_fetch_and_add(bpf_ringbuf_output(&capture_ring, record, sizeof(*record) + kept, 0) ? &request->lost : &request->taken, 1);
+	return action;
+}
+
+EXPORT(enum, capture);
+EXPORT(struct, capture_record);

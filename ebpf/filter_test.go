@@ -1,0 +1,287 @@
+package ebpf
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	cilium "github.com/cilium/ebpf"
+
+	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/labtest"
+)
+
+// loneFilter runs the filter with no balancer around it.
+type loneFilter struct {
+	dropFilter
+	tb      testing.TB
+	program *cilium.Program
+}
+
+func newLoneFilter(tb testing.TB, rules ...Rule) *loneFilter {
+	labtest.NeedRoot(tb)
+	f := &loneFilter{tb: tb}
+	tb.Cleanup(func() { labtest.Must(tb, f.program.Close(), f.close()) })
+	f.set(rules...)
+	return f
+}
+
+// set reports whether it took a new program.
+func (f *loneFilter) set(rules ...Rule) bool {
+	f.tb.Helper()
+	old := f.latest
+	if labtest.Must(f.tb, f.compile(rules)); f.latest == old {
+		return false
+	}
+	spec, err := filterSpec()
+	labtest.Must(f.tb, err, f.program.Close())
+	program := spec.Programs["filter_alone"].Copy()
+	program.Instructions, _ = cutFunction(program.Instructions, "filter_alone")
+	program.Instructions = f.latest.link(program.Instructions)
+	f.program, err = cilium.NewProgram(program)
+	labtest.Must(f.tb, err)
+	return true
+}
+
+func (f *loneFilter) drops(version int, packet []byte) bool {
+	return f.judge(version, packet) != "keep"
+}
+
+func (f *loneFilter) judge(version int, packet []byte) string {
+	f.tb.Helper()
+	ethernet := map[int][]byte{4: {12: 0x08, 0x00}, 6: {12: 0x86, 0xdd}}[version]
+	verdict, err := f.program.Run(&cilium.RunOptions{Data: slices.Concat(ethernet, packet)})
+	labtest.Must(f.tb, err)
+	return [...]string{"keep", "drop", "unreadable"}[verdict]
+}
+
+func (f *loneFilter) counted(rule string) RuleStats {
+	f.tb.Helper()
+	stats, err := f.read(f.latest.rules[rule].index)
+	labtest.Must(f.tb, err)
+	return stats
+}
+
+func udpToPort(port byte) []byte { return []byte{0: 0x45, 3: 28, 9: 17, 23: port, 27: 0} }
+
+func portRule(name string, port uint16) Rule {
+	return Rule{Name: name, Ports: []PortRange{{port, port}}}
+}
+
+func TestFilterAgreesWithItsModel(t *testing.T) { testFilterAgainstModel(t, 20, 1500) }
+
+func TestGuestFilterAgreesWithItsModel(t *testing.T) {
+	guest.Need(t)
+	testFilterAgainstModel(t, 5, 300)
+}
+
+func testFilterAgainstModel(t *testing.T, seeds, packets int) {
+	f, outcomes := newLoneFilter(t), map[string]int{}
+	for seed := range seeds {
+		d := filterDice{rand.New(rand.NewPCG(uint64(seed), 0))}
+		// The more rules, the narrower they are, or every packet would match.
+		size := []struct{ rules, chance int }{{1, 15}, {4, 30}, {30, 55}, {200, 85}, {500, 97}}[seed%5]
+		rules := make([]Rule, size.rules)
+		for i := range rules {
+			rules[i] = d.rule(fmt.Sprint(seed, "/", i), size.chance)
+			// A limit that is never reached counts every packet that it matches, so no rule hides another's mistake.
+			rules[i].Rate = oneOf[uint32](d, 0, 1e9)
+		}
+		f.set(rules...)
+		want := map[string]RuleStats{}
+		for range packets {
+			version := oneOf(d, 4, 6)
+			packet := d.packet(version)
+			outcome := judgeAgainstModel(f, rules, version, packet, want)
+			if outcomes[outcome]++; t.Failed() {
+				t.Fatalf("seed %d, IPv%d packet %x, %s by the model", seed, version, packet, outcome)
+			}
+		}
+		got, err := f.stats(f.latest)
+		labtest.Must(t, err)
+		for _, r := range rules {
+			if got[r.Name] != want[r.Name] {
+				t.Errorf("rule %+v counted %+v, want %+v", r, got[r.Name], want[r.Name])
+			}
+		}
+	}
+	t.Log(outcomes)
+	for _, outcome := range []string{"unreadable", "dropped", "limited", "unmatched"} {
+		if outcomes[outcome] < seeds*packets/40 {
+			t.Errorf("too few packets were %s to tell", outcome)
+		}
+	}
+}
+
+// judgeAgainstModel runs a packet, adds it to the counters that it should have raised, and says what became of it.
+func judgeAgainstModel(f *loneFilter, rules []Rule, version int, packet []byte, want map[string]RuleStats) string {
+	view, verdict := viewForFilter(version, packet), f.judge(version, packet)
+	var drops, limits []string
+	for i := range rules {
+		switch r := &rules[i]; {
+		case view.unreadable || !view.matches(r):
+		case r.Rate == 0:
+			drops = append(drops, r.Name)
+		default:
+			limits = append(limits, r.Name)
+		}
+	}
+	if (verdict == "drop") != (len(drops) > 0) || (verdict == "unreadable") != view.unreadable {
+		f.tb.Errorf("the verdict is %s, and the rules that drop it are %q", verdict, drops)
+	}
+	for _, name := range drops {
+		if old := want[name].Dropped; f.counted(name).Dropped != old {
+			want[name] = RuleStats{Dropped: Traffic{old.Packets + 1, old.Bytes + uint64(view.length)}}
+			return "dropped"
+		}
+	}
+	for _, name := range limits {
+		want[name] = RuleStats{Passed: want[name].Passed + 1}
+	}
+	switch {
+	case len(drops) > 0:
+		f.tb.Errorf("none of %q counted it", drops)
+	case view.unreadable:
+		return "unreadable"
+	case len(limits) > 0:
+		return "limited"
+	}
+	return "unmatched"
+}
+
+func TestRuleKeepsItsCounterUntilItChanges(t *testing.T) {
+	kept, changed := portRule("kept", 1), portRule("changed", 2)
+	f := newLoneFilter(t, portRule("removed", 3), kept, changed)
+	for port := range byte(4) {
+		f.drops(4, udpToPort(port))
+	}
+	changed.Protocol = UDP
+	f.set(changed, portRule("added", 3), kept)
+	kept.Expires = time.Now().Add(time.Hour)
+	if f.set(kept, changed, portRule("added", 3)) {
+		t.Error("a new order and expiry took a new program")
+	}
+	stats, err := f.stats(f.latest)
+	if got, want := fmt.Sprint(stats), "map[added:{{0 0} 0} changed:{{0 0} 0} kept:{{1 28} 0}]"; err != nil || got != want {
+		t.Errorf("got %s, %v; want %s", got, err, want)
+	}
+}
+
+func TestReusedSlotStartsAtZero(t *testing.T) {
+	f := newLoneFilter(t, portRule("first", 1))
+	f.drops(4, udpToPort(1))
+	slot := f.latest.rules["first"].index
+	f.set(portRule("second", 2))
+	f.lastSlot = filterSlots - 1
+	f.set(portRule("last", 3), portRule("wrapped", 4))
+	if got := f.latest.rules["wrapped"].index; got != slot || f.counted("wrapped") != (RuleStats{}) {
+		t.Errorf("slot %d has %+v, want slot %d with nothing", got, f.counted("wrapped"), slot)
+	}
+}
+
+func TestRuleExpiresInTheKernel(t *testing.T) {
+	rule := portRule("brief", 1)
+	rule.Expires = time.Now().Add(time.Hour)
+	f := newLoneFilter(t, rule)
+	if !f.drops(4, udpToPort(1)) {
+		t.Fatal("the rule does not apply before its time")
+	}
+	rule.Expires = time.Now().Add(300 * time.Millisecond)
+	f.set(rule)
+	labtest.Eventually(t, "the rule's end", func() bool { return !f.drops(4, udpToPort(1)) })
+	if early := time.Until(rule.Expires); early > 0 {
+		t.Errorf("it ended %v early", early)
+	}
+}
+
+func TestLimitPassesABurstAndThenItsRate(t *testing.T) {
+	const rate = 50
+	limit := Rule{Name: "limit", Rate: rate, Ports: []PortRange{{1, 2}, {0, 1}}}
+	f := newLoneFilter(t, limit, portRule("drop", 2))
+	start, passed, dropped := time.Now(), 0, 0
+	for passed < rate+10 || dropped == 0 {
+		f.drops(4, udpToPort(2))
+		switch {
+		case !f.drops(4, udpToPort(1)):
+			passed++
+		case passed < rate:
+			t.Fatalf("only %d packets of the burst passed", passed)
+		default:
+			dropped++
+		}
+		// The kernel's coarse clock may lag by a tick.
+		if elapsed := time.Since(start); float64(passed) > rate*(1.02+elapsed.Seconds()) || elapsed > labtest.Patience {
+			t.Fatalf("%d packets passed and %d were dropped in %v", passed, dropped, elapsed)
+		}
+	}
+	if got, want := f.counted("limit"), (RuleStats{Traffic{uint64(dropped), 28 * uint64(dropped)}, uint64(passed)}); got != want {
+		t.Errorf("counted %+v, want %+v", got, want)
+	}
+}
+
+func TestBadRulesAreRefused(t *testing.T) {
+	for want, rule := range map[string]Rule{
+		"two rules are named": {Name: "good"},
+		"prefix is not valid": {Sources: []netip.Prefix{{}}},
+		"runs backwards":      {Ports: []PortRange{{2, 1}}},
+		"above MaxLength":     {MinLength: 2, MaxLength: 1},
+		"in both":             {Flags: 3, NotFlags: 1},
+		"more than 32 bytes":  {Payload: Payload{Bytes: make([]byte, 33)}},
+		"differ in length":    {Payload: Payload{Bytes: []byte{1, 2}, Mask: []byte{1}}},
+		"combinations":        {Ports: make([]PortRange, 100), SourcePorts: make([]PortRange, 100)},
+	} {
+		if err := new(dropFilter).compile([]Rule{portRule("good", 1), rule}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+// widestRules makes about the most code that the limits allow: rules with every condition, and few in common.
+func widestRules() []Rule {
+	source := rand.NewChaCha8([32]byte{})
+	random := func(size int) []byte {
+		b := make([]byte, size)
+		_, _ = source.Read(b)
+		return b
+	}
+	prefixes := func(count int) (list []netip.Prefix) {
+		for range count {
+			list = append(list, netip.PrefixFrom(netip.AddrFrom16([16]byte(random(16))), 120))
+		}
+		return list
+	}
+	rules := make([]Rule, maxRules)
+	for i := range uint16(maxRules) {
+		rules[i] = Rule{
+			Name: fmt.Sprint(i), Sources: prefixes(1), Destinations: prefixes(1), Protocol: TCP, Flags: byte(i) | 1,
+			SourcePorts: []PortRange{{i + 1, i + 9000}}, Ports: []PortRange{{i + 1, i + 9000}}, MinLength: i + 1, MaxLength: i + 9000,
+		}
+		if i%2 == 0 {
+			rules[i].Payload = Payload{Offset: i, Bytes: random(maxPayloadBytes), Mask: random(maxPayloadBytes)}
+		} else {
+			rules[i].Sources = prefixes(6)
+		}
+	}
+	return rules
+}
+
+func TestLargestFilterLoads(t *testing.T) {
+	start := time.Now()
+	f := newLoneFilter(t, widestRules()...)
+	info, err := f.program.Info()
+	labtest.Must(t, err)
+	steps, _ := info.VerifiedInstructions()
+	t.Logf("%d instructions, verified in %d steps and %v", len(f.latest.code), steps, time.Since(start))
+	if steps > 750_000 {
+		t.Error("that leaves too little of the verifier's million steps for the balancer")
+	}
+}
+
+func TestGuestLargestFilterLoads(t *testing.T) {
+	guest.Need(t)
+	TestLargestFilterLoads(t)
+}

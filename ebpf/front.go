@@ -1,0 +1,82 @@
+package ebpf
+
+import (
+	"fmt"
+	"slices"
+
+	cilium "github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/btf"
+)
+
+// front is what runs around the balancer, as bpf/front.h describes. Its zero value adds no instruction.
+type front struct {
+	filter  *filterVersion
+	capture *Capture
+	// captured is the counter of the one service to capture, or 0 for all.
+	captured uint32
+}
+
+// link returns a program's instructions: those of first, the balancer's, and the front's around them.
+func (f front) link(spec *cilium.CollectionSpec, name string, first asm.Instructions, replacements map[string]*cilium.Map) (asm.Instructions, error) {
+	const xdpDrop = 1
+	balancer := slices.Clone(spec.Programs[balancerProgBalancer].Instructions)
+	signature := btf.FuncMetadata(&balancer[0]).Type
+	balancer[0] = btf.WithFuncMetadata(balancer[0], nil)
+	chain := slices.Concat(first, balancer)
+	if f.filter != nil {
+		gate := asm.Instructions{
+			asm.Mov.Reg(asm.R6, asm.R1),
+			asm.Call.Label(balancerProgFilterGate),
+			asm.JNE.Imm32(asm.R0, xdpDrop, "kept"),
+			asm.Return(),
+			asm.Mov.Reg(asm.R1, asm.R6).WithSymbol("kept"),
+		}
+		chain = slices.Concat(gate, chain, f.filter.link(spec.Programs[balancerProgFilterGate].Instructions))
+	}
+	if f.capture != nil {
+		const next = "capture_next"
+		if err := spec.Variables[balancerVarCaptureService].Set(f.captured); err != nil {
+			return nil, fmt.Errorf("set the capture's service: %w", err)
+		}
+		f.capture.bind(replacements)
+		chain[0] = startFunction(chain[0].WithSymbol(next), next, signature)
+		_, wrapper := cutFunction(spec.Programs[balancerProgCapturePacket].Instructions, next)
+		chain = slices.Concat(wrapper, chain)
+	}
+	// A program with function records is listed under its first function's name, which must mark it as ours.
+	chain[0] = startFunction(chain[0], name, signature)
+	return chain, nil
+}
+
+func startFunction(first asm.Instruction, name string, signature btf.Type) asm.Instruction {
+	return btf.WithFuncMetadata(first.WithSource(asm.Comment(name)), &btf.Func{Name: name, Type: signature, Linkage: btf.GlobalFunc})
+}
+
+// cutFunction returns one function of a program, and a copy of the rest.
+func cutFunction(code asm.Instructions, name string) (function, rest asm.Instructions) {
+	inside := false
+	for i := range code {
+		if start := btf.FuncMetadata(&code[i]); start != nil {
+			inside = start.Name == name
+		}
+		if inside {
+			function = append(function, code[i])
+		} else {
+			rest = append(rest, code[i])
+		}
+	}
+	return function, rest
+}
+
+// wantedFront returns the front for a program with these counters.
+func (b *Balancer) wantedFront(counters *counterSet[tally]) front {
+	f := front{filter: b.filter.latest, capture: b.capture}
+	if b.capture != nil && b.capture.service != "" {
+		var exists bool
+		if f.captured, exists = counters.slots[tally{service: b.capture.service}]; !exists {
+			f.capture = nil
+		}
+	}
+	return f
+}
