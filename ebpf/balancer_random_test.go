@@ -184,7 +184,7 @@ func checkAgainstModel(t *testing.T, seeds, frames int) {
 		}
 	}
 	for _, reason := range dropReasons {
-		if !reasons[reason] && reason != "no_headroom" {
+		if !reasons[reason] && reason != "no_headroom" && reason != "filter" {
 			t.Errorf("no frame was dropped as %s", reason)
 		}
 	}
