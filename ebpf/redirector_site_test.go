@@ -1,7 +1,8 @@
 package ebpf
 
 import (
-	"encoding/binary"
+	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -232,29 +233,8 @@ func (s *hopSite) setBalancer(balance func(packet []byte)) { s.balance.Store(&ba
 
 // sendTunnel sends a packet to the first address. With GUE it names the others as hops.
 func sendTunnel(socket *net.UDPConn, encap Encap, packet []byte, to ...netip.Addr) {
-	inner6 := packet[0]>>4 == 6
-	port := hopPorts.FOU4
-	switch {
-	case encap == GUE:
-		port, packet = hopPorts.GUE, append(gueBytes(inner6, to[1:]...), packet...)
-	case inner6:
-		port = hopPorts.FOU6
-	}
-	_, _ = socket.WriteToUDPAddrPort(packet, netip.AddrPortFrom(to[0], port)) // like any network, this may lose packets
-}
-
-func gueBytes(inner6 bool, hops ...netip.Addr) []byte {
-	header := []byte{0, unix.IPPROTO_IPIP, 0, 0, 0, 0, 0, byte(len(hops))}
-	if inner6 {
-		header[1] = unix.IPPROTO_IPV6
-	}
-	for _, hop := range hops {
-		if header = append(header, hop.AsSlice()...); hop.Is6() {
-			binary.BigEndian.PutUint16(header[4:], 1)
-		}
-	}
-	header[0] = byte(len(header)/4 - 1)
-	return header
+	port, payload := tunnelPayload(encap, packet, to[1:])
+	_, _ = socket.WriteToUDPAddrPort(payload, netip.AddrPortFrom(to[0], port)) // like any network, this may lose packets
 }
 
 func (s *hopSite) dial(t *testing.T, network string, v6 bool, port uint16) net.Conn {
@@ -263,7 +243,7 @@ func (s *hopSite) dial(t *testing.T, network string, v6 bool, port uint16) net.C
 	c, err := s.edge.DialWith(t.Context(), dialer, network, netip.AddrPortFrom(hopVIP.in(v6), port).String())
 	labtest.Must(t, err)
 	t.Cleanup(func() { _ = c.Close() })
-	labtest.Must(t, c.SetDeadline(time.Now().Add(labtest.Patience)))
+	labtest.Must(t, c.SetDeadline(patienceEnds()))
 	return c
 }
 
@@ -300,3 +280,48 @@ func inEachTunnel(t *testing.T, f func(t *testing.T, kind tunnelKind, v6 bool)) 
 		t.Run("IPv6 in "+name, func(t *testing.T) { f(t, tunnelKinds[name], true) })
 	}
 }
+
+// offer sends on a channel unless it is full.
+func offer[T any](c chan T, v T) {
+	select {
+	case c <- v:
+	default:
+	}
+}
+
+// udpSocket binds a socket, and connects it if peer is valid.
+func udpSocket(t *testing.T, n *netns.Namespace, local, peer netip.AddrPort) *net.UDPConn {
+	t.Helper()
+	var socket *net.UDPConn
+	labtest.Must(t, n.Do(func() (err error) {
+		if peer.IsValid() {
+			socket, err = net.DialUDP("udp", net.UDPAddrFromAddrPort(local), net.UDPAddrFromAddrPort(peer))
+		} else {
+			socket, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(local))
+		}
+		return err
+	}))
+	t.Cleanup(func() { _ = socket.Close() })
+	labtest.Must(t, socket.SetDeadline(patienceEnds()))
+	return socket
+}
+
+func expectDatagram(t *testing.T, socket *net.UDPConn, want string) {
+	t.Helper()
+	got := make([]byte, hopMTU)
+	if n, err := socket.Read(got); err != nil || string(got[:n]) != want {
+		t.Fatalf("%v read %.20q, %v; want %.20q", socket.LocalAddr(), got[:n], err, want)
+	}
+}
+
+func expectUpload(t *testing.T, c net.Conn, size int) {
+	t.Helper()
+	sent, echoed := make([]byte, size), make([]byte, size)
+	_, _ = rand.Read(sent)
+	go func() { _, _ = c.Write(sent) }() // the reader notices a failure
+	if _, err := io.ReadFull(c, echoed); err != nil || !bytes.Equal(sent, echoed) {
+		t.Fatalf("the upload came back changed, or not at all: %v", err)
+	}
+}
+
+func patienceEnds() time.Time { return time.Now().Add(labtest.Patience) }

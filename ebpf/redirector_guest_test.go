@@ -1,0 +1,61 @@
+package ebpf
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"testing"
+
+	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/labtest"
+	"fairlead/internal/rtnl"
+)
+
+func TestGuestRedirector(t *testing.T) {
+	guest.Need(t)
+	labtest.Must(t, exec.Command(labtest.NeedTool(t, "modprobe"), "tun").Run(), rtnl.LoadFOU(context.Background()))
+	s := newHopSite(t)
+	t.Run("the kernel's own tunnels, with GRO joining their packets", func(t *testing.T) { kernelTunnels(t, s) })
+	for _, scenario := range hopScenarios {
+		t.Run(scenario.name, func(t *testing.T) { scenario.run(t, s) })
+	}
+}
+
+// kernelTunnels sends through the devices that IPVS uses. The FOU sockets are what backend-setup leaves on a backend
+// that was stock, and make GRO join tunnel packets by their inner flow.
+func kernelTunnels(t *testing.T, s *hopSite) {
+	serveWeb(t, s.a)
+	edge := &hopBackend{Namespace: s.edge}
+	for _, b := range []*hopBackend{s.a, s.b} {
+		b.run(t, "ip fou add port 5555 ipproto 4")
+		b.run(t, "ip fou add port 5556 ipproto 41")
+		defer b.run(t, "ip fou del port 5555")
+		defer b.run(t, "ip fou del port 5556")
+	}
+	for device, port := range map[string]uint16{"ipip": hopPorts.FOU4, "sit": hopPorts.FOU6} {
+		v6 := device == "sit"
+		edge.run(t, fmt.Sprintf("ip link add fou up mtu 1400 type %s local %v ttl 64 encap fou encap-sport auto encap-dport %d",
+			device, hopNear.v4, port))
+		route := func(verb string, to *hopBackend) {
+			via := to.address.v4.String()
+			if v6 {
+				via = "::" + via
+			}
+			vip := hopVIP.in(v6)
+			edge.run(t, fmt.Sprintf("ip route %s %v via %s dev fou onlink src %v", verb, netip.PrefixFrom(vip, vip.BitLen()), via, hopClient.in(v6)))
+		}
+		s.configure(t, tunnelKind{}, s.b, s.a)
+		route("replace", s.a)
+		c := s.connect(t, v6, s.a)
+		expectUpload(t, c, 1<<20)
+		route("replace", s.b)
+		expectUpload(t, c, 1<<20)
+		edge.run(t, "ip link del fou")
+		edge.run(t, fmt.Sprintf("ip route add %v dev vips", hopVIP.in(v6)))
+	}
+	a, b := s.a.stats(t), s.b.stats(t)
+	if traffic := a.Services["web"]; traffic.Bytes/traffic.Packets <= 1400 || b.SecondHops["web"] == 0 {
+		t.Errorf("no packets were joined, or none took the second hop: %+v, %+v", a, b)
+	}
+}
