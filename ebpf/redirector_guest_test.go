@@ -1,7 +1,6 @@
 package ebpf
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"os/exec"
@@ -14,7 +13,8 @@ import (
 
 func TestGuestRedirector(t *testing.T) {
 	guest.Need(t)
-	labtest.Must(t, exec.Command(labtest.NeedTool(t, "modprobe"), "tun").Run(), rtnl.LoadFOU(context.Background()))
+	labtest.Must(t, exec.Command(labtest.NeedTool(t, "modprobe"), "tun").Run(), rtnl.LoadFOU(t.Context()))
+	t.Run("random frames", func(t *testing.T) { checkRedirectorAgainstModel(t, 1, 3000) })
 	s := newHopSite(t)
 	t.Run("the kernel's own tunnels, with GRO joining their packets", func(t *testing.T) { kernelTunnels(t, s) })
 	for _, scenario := range hopScenarios {
@@ -33,7 +33,7 @@ func kernelTunnels(t *testing.T, s *hopSite) {
 		defer b.run(t, "ip fou del port 5555")
 		defer b.run(t, "ip fou del port 5556")
 	}
-	for device, port := range map[string]uint16{"ipip": hopPorts.FOU4, "sit": hopPorts.FOU6} {
+	for device, port := range map[string]uint16{"ipip": rigPorts.FOU4, "sit": rigPorts.FOU6} {
 		v6 := device == "sit"
 		edge.run(t, fmt.Sprintf("ip link add fou up mtu 1400 type %s local %v ttl 64 encap fou encap-sport auto encap-dport %d",
 			device, hopNear.v4, port))

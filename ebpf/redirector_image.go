@@ -12,15 +12,15 @@ import (
 
 // redirectorDrops names the reasons of enum drop in bpf/redirector.h.
 var redirectorDrops = [redirectorDropDROP_REASONS]string{
-	redirectorDropDROP_UNKNOWN_SENDER:  "tunnel-unknown-sender",
-	redirectorDropDROP_MALFORMED:       "tunnel-malformed",
-	redirectorDropDROP_OUTER_FRAGMENT:  "tunnel-fragment",
-	redirectorDropDROP_COALESCED:       "tunnel-coalesced",
-	redirectorDropDROP_NO_SERVICE:      "tunnel-no-service",
-	redirectorDropDROP_UNKNOWN_HOP:     "hop-unknown",
-	redirectorDropDROP_HOP_UNREACHABLE: "hop-unreachable",
-	redirectorDropDROP_HOP_TOO_BIG:     "hop-too-big",
-	redirectorDropDROP_REWRITE_FAILED:  "tunnel-rewrite-failed",
+	redirectorDropDROP_UNKNOWN_SENDER:  "tunnel_unknown_sender",
+	redirectorDropDROP_MALFORMED:       "tunnel_malformed",
+	redirectorDropDROP_OUTER_FRAGMENT:  "tunnel_fragment",
+	redirectorDropDROP_COALESCED:       "tunnel_coalesced",
+	redirectorDropDROP_NO_SERVICE:      "tunnel_no_service",
+	redirectorDropDROP_UNKNOWN_HOP:     "hop_unknown",
+	redirectorDropDROP_HOP_UNREACHABLE: "hop_unreachable",
+	redirectorDropDROP_HOP_TOO_BIG:     "hop_too_big",
+	redirectorDropDROP_REWRITE_FAILED:  "tunnel_rewrite_failed",
 }
 
 // tallyKey names one of a Redirector's counters.

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -44,7 +43,6 @@ func (d dual) alone() []netip.Prefix {
 }
 
 var (
-	hopPorts  = TunnelPorts{FOU4: 5555, FOU6: 5556, GUE: 19523}
 	hopVIP    = dualOf("192.0.2.10", "2001:db8:f::10")
 	hopClient = dualOf("198.18.0.1", "2001:db8:c::1")
 	hopNear   = dualOf("198.51.100.1", "2001:db8:1::1")
@@ -79,7 +77,7 @@ type hopBackend struct {
 	redirector *Redirector
 }
 
-func newHopSite(t *testing.T) *hopSite {
+func newHopSite(t testing.TB) *hopSite {
 	s := &hopSite{edge: labtest.Namespace(t)}
 	edge := s.edge
 	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "near", Flags: net.FlagUp}}
@@ -103,7 +101,7 @@ func newHopSite(t *testing.T) *hopSite {
 	return s
 }
 
-func (s *hopSite) captureVIPs(t *testing.T) {
+func (s *hopSite) captureVIPs(t testing.TB) {
 	tun := &netlink.Tuntap{
 		LinkAttrs: netlink.LinkAttrs{Name: "vips"}, Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1, NonPersist: true,
 	}
@@ -129,7 +127,7 @@ func (s *hopSite) captureVIPs(t *testing.T) {
 	}()
 }
 
-func newHopBackend(t *testing.T, edge *netns.Namespace, name string, address, gateway dual) *hopBackend {
+func newHopBackend(t testing.TB, edge *netns.Namespace, name string, address, gateway dual) *hopBackend {
 	b := &hopBackend{Namespace: labtest.Namespace(t), name: name, address: address}
 	labtest.Must(t, netns.Veth(edge, name, b.Namespace, "eth0", hopMTU), b.AddAddress("eth0", address.subnets()...),
 		b.SetDefaultRoute(gateway.v4, gateway.v6), b.AddAddress("lo", hopVIP.alone()...),
@@ -157,18 +155,21 @@ func (b *hopBackend) stats(t testing.TB) Stats {
 	return stats
 }
 
-func (b *hopBackend) run(t *testing.T, command string) {
+func (b *hopBackend) run(t *testing.T, command string) string {
 	words := strings.Fields(command)
-	labtest.Must(t, b.Do(func() error {
-		if out, err := exec.Command(labtest.NeedTool(t, words[0]), words[1:]...).CombinedOutput(); err != nil {
-			return fmt.Errorf("%s: %w: %s", command, err, out)
-		}
-		return nil
-	}))
+	var out []byte
+	err := b.Do(func() (err error) {
+		out, err = exec.Command(labtest.NeedTool(t, words[0]), words[1:]...).CombinedOutput()
+		return err
+	})
+	if err != nil {
+		t.Fatalf("%s: %v: %s", command, err, out)
+	}
+	return string(out)
 }
 
 // serveName accepts connections in both families, says the name on each, and then echoes.
-func serveName(t *testing.T, n *netns.Namespace, name, address string) {
+func serveName(t testing.TB, n *netns.Namespace, name, address string) {
 	l, err := n.Listen("tcp", address)
 	labtest.Must(t, err)
 	t.Cleanup(func() { _ = l.Close() })
@@ -186,7 +187,7 @@ func serveName(t *testing.T, n *netns.Namespace, name, address string) {
 	}()
 }
 
-func serveWeb(t *testing.T, backends ...*hopBackend) {
+func serveWeb(t testing.TB, backends ...*hopBackend) {
 	for _, b := range backends {
 		serveName(t, b.Namespace, b.name, ":80")
 	}
@@ -207,13 +208,13 @@ func hopState(encap Encap, self netip.Addr, slots ...netip.Addr) State {
 	dns := game
 	dns.Name, dns.Ports, dns.Datagram = "dns", []PortRange{{53, 53}}, true
 	return State{
-		Ports: hopPorts, Self: self, Services: []Service{web, game, dns},
+		Ports: rigPorts, Self: self, Services: []Service{web, game, dns},
 		TunnelSources: slices.Concat(hopNear.alone(), hopFar.alone()),
 	}
 }
 
 // configure gives the backends a bucket, and returns what a balancer would do with its packets.
-func (s *hopSite) configure(t *testing.T, kind tunnelKind, bucket ...*hopBackend) func(packet []byte) {
+func (s *hopSite) configure(t testing.TB, kind tunnelKind, bucket ...*hopBackend) func(packet []byte) {
 	var slots []netip.Addr
 	for _, b := range bucket {
 		slots = append(slots, b.address.in(kind.outer6))
@@ -225,7 +226,7 @@ func (s *hopSite) configure(t *testing.T, kind tunnelKind, bucket ...*hopBackend
 }
 
 // steer sends all the client's packets to a bucket.
-func (s *hopSite) steer(t *testing.T, kind tunnelKind, bucket ...*hopBackend) {
+func (s *hopSite) steer(t testing.TB, kind tunnelKind, bucket ...*hopBackend) {
 	s.setBalancer(s.configure(t, kind, bucket...))
 }
 
@@ -237,7 +238,7 @@ func sendTunnel(socket *net.UDPConn, encap Encap, packet []byte, to ...netip.Add
 	_, _ = socket.WriteToUDPAddrPort(payload, netip.AddrPortFrom(to[0], port)) // like any network, this may lose packets
 }
 
-func (s *hopSite) dial(t *testing.T, network string, v6 bool, port uint16) net.Conn {
+func (s *hopSite) dial(t testing.TB, network string, v6 bool, port uint16) net.Conn {
 	t.Helper()
 	dialer := &net.Dialer{Timeout: labtest.Patience}
 	c, err := s.edge.DialWith(t.Context(), dialer, network, netip.AddrPortFrom(hopVIP.in(v6), port).String())
@@ -248,7 +249,7 @@ func (s *hopSite) dial(t *testing.T, network string, v6 bool, port uint16) net.C
 }
 
 // connect opens a connection, which must land on the backend.
-func (s *hopSite) connect(t *testing.T, v6 bool, want *hopBackend) net.Conn {
+func (s *hopSite) connect(t testing.TB, v6 bool, want *hopBackend) net.Conn {
 	t.Helper()
 	c := s.dial(t, "tcp", v6, 80)
 	expectText(t, c, want.name)
@@ -256,7 +257,7 @@ func (s *hopSite) connect(t *testing.T, v6 bool, want *hopBackend) net.Conn {
 	return c
 }
 
-func expectText(t *testing.T, c net.Conn, want string) {
+func expectText(t testing.TB, c net.Conn, want string) {
 	t.Helper()
 	got := make([]byte, len(want))
 	if _, err := io.ReadFull(c, got); err != nil || string(got) != want {
@@ -264,7 +265,7 @@ func expectText(t *testing.T, c net.Conn, want string) {
 	}
 }
 
-func expectEcho(t *testing.T, c net.Conn) {
+func expectEcho(t testing.TB, c net.Conn) {
 	t.Helper()
 	_, err := io.WriteString(c, "still there?")
 	labtest.Must(t, err)

@@ -2,12 +2,14 @@ package ebpf
 
 import (
 	"bytes"
+	"encoding/binary"
 	"io"
 	"net"
 	"net/netip"
 	"strings"
 	"testing"
 
+	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 	"golang.org/x/sys/unix"
 
@@ -149,7 +151,7 @@ func TestRedirectorCarriesJumboUploadsWithAndWithoutGRO(t *testing.T) {
 
 func errorFollowsFlow(t *testing.T, s *hopSite) {
 	serveWeb(t, s.a)
-	mtu := uint16(hopMTU - 100)
+	mtu := hopMTU - 100
 	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
 		toA, sent := s.configure(t, kind, s.a), make(chan *layers.TCP, 100)
 		s.setBalancer(func(packet []byte) {
@@ -165,11 +167,12 @@ func errorFollowsFlow(t *testing.T, s *hopSite) {
 					next = tcp.Ack
 				}
 			}
-			reply := ipPacket(hopVIP.in(v6), hopClient.in(v6), &layers.TCP{SrcPort: 80, DstPort: port, Seq: next}, nil)
-			s.configure(t, kind, s.b, s.a)(tooBigFor(hopFar.in(v6), reply, mtu))
+			reply := serializeLayers(networkLayer(hopVIP.in(v6), hopClient.in(v6), layers.IPProtocolTCP),
+				gopacket.Payload(binary.BigEndian.AppendUint64(nil, 80<<48|uint64(port)<<32|uint64(next))))
+			s.configure(t, kind, s.b, s.a)(tooBigPacket(hopFar.in(v6), hopVIP.in(v6), mtu, reply))
 			routes, err := s.a.Netlink.RouteGet(hopClient.in(v6).AsSlice())
 			labtest.Must(t, err)
-			return routes[0].MTU == int(mtu)
+			return routes[0].MTU == mtu
 		}
 		mtu -= 100
 		labtest.Eventually(t, "a to learn the path's MTU", learnt)
@@ -292,9 +295,9 @@ func probeAnswered(t *testing.T, s *hopSite) {
 				socket := udpSocket(t, n, netip.AddrPortFrom(from, 0), netip.AddrPort{})
 				sendTunnel(socket, kind.encap, udpPacket(netip.AddrPortFrom(from, 7), self, []byte(text)), self.Addr())
 			}
-			before := s.a.stats(t).Drops["tunnel-unknown-sender"]
+			before := s.a.stats(t).Drops["tunnel_unknown_sender"]
 			probe(s.edge, stranger.in(kind.outer6), "from a stranger")
-			labtest.Eventually(t, "the drop to be counted", func() bool { return s.a.stats(t).Drops["tunnel-unknown-sender"] > before })
+			labtest.Eventually(t, "the drop to be counted", func() bool { return s.a.stats(t).Drops["tunnel_unknown_sender"] > before })
 			probe(s.edge, hopNear.in(kind.outer6), "from a conductor")
 			expectDatagram(t, target, "from a conductor")
 			probe(s.a.Namespace, self.Addr(), "from a conductor on the backend")
