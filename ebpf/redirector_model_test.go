@@ -222,6 +222,9 @@ func randomTunnelFrame(random *rand.Rand, state *State) []byte {
 	port := pickFrom(random, uint16(random.Uint32()), uint16(random.Uint32()), uint16(random.IntN(1100)))
 	frame := tunnelFrame(pickFrom(random, FOU, GUE), netip.AddrPortFrom(from, port), inner, append([]netip.Addr{to}, hops...)...)
 	frame[15] ^= byte(random.Uint32())
+	if random.IntN(50) == 0 {
+		frame = fromRouter(fragmentPacket(frame[14:], 8*random.IntN(2), 16))
+	}
 	switch random.IntN(10) {
 	case 0:
 		// The kernel runs no test with less than an IP header.

@@ -213,12 +213,16 @@ func hopState(encap Encap, self netip.Addr, slots ...netip.Addr) State {
 	}
 }
 
-// configure gives the backends a bucket, and returns what a balancer would do with its packets.
-func (s *hopSite) configure(t testing.TB, kind tunnelKind, bucket ...*hopBackend) func(packet []byte) {
-	var slots []netip.Addr
+func addressesOf(kind tunnelKind, bucket []*hopBackend) (slots []netip.Addr) {
 	for _, b := range bucket {
 		slots = append(slots, b.address.in(kind.outer6))
 	}
+	return slots
+}
+
+// configure gives the backends a bucket, and returns what a balancer would do with its packets.
+func (s *hopSite) configure(t testing.TB, kind tunnelKind, bucket ...*hopBackend) func(packet []byte) {
+	slots := addressesOf(kind, bucket)
 	for i, b := range bucket {
 		labtest.Must(t, b.redirector.Apply(t.Context(), hopState(kind.encap, slots[i], slots...)))
 	}

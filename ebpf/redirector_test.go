@@ -34,6 +34,8 @@ var hopScenarios = []struct {
 	{"headers outside the linear part are read", nonLinearPacket},
 	{"the host's tunnel to itself delivers once", tunnelToSelf},
 	{"the tunnel probe is answered for known senders only", probeAnswered},
+	{"the host's own XDP balancer hands packets over", balancerOnBackend},
+	{"tunnel packets that were joined are dropped and counted", joinedPacketsDropped},
 	{"translated connections stay with their pod", translatedStay},
 }
 
@@ -254,54 +256,4 @@ func nonLinearPacket(t *testing.T, s *hopSite) {
 			labtest.Must(t, socket.Close())
 		}
 	})
-}
-
-func tunnelToSelf(t *testing.T, s *hopSite) {
-	serveWeb(t, s.a, s.b)
-	own := udpSocket(t, s.b.Namespace, netip.AddrPort{}, netip.AddrPort{})
-	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
-		a, b := s.a.address.in(kind.outer6), s.b.address.in(kind.outer6)
-		balanceOnB := func(bucket []*hopBackend, slots ...netip.Addr) {
-			s.configure(t, kind, bucket...)
-			s.setBalancer(func(packet []byte) { sendTunnel(own, kind.encap, packet, slots...) })
-		}
-		balanceOnB([]*hopBackend{s.b}, b)
-		onB := s.connect(t, v6, s.b)
-		client, dns := netip.AddrPortFrom(hopClient.in(v6), 1111), netip.AddrPortFrom(hopVIP.in(v6), 53)
-		resolver := udpSocket(t, s.b.Namespace, dns, netip.AddrPort{})
-		for _, text := range []string{"first", "second"} {
-			sendTunnel(own, kind.encap, udpPacket(client, dns, []byte(text)), b)
-			expectDatagram(t, resolver, text)
-		}
-
-		balanceOnB([]*hopBackend{s.a, s.b}, a, b)
-		onA := s.connect(t, v6, s.a)
-		expectEcho(t, onB)
-		balanceOnB([]*hopBackend{s.b, s.a}, b, a)
-		expectEcho(t, onA)
-		expectEcho(t, onB)
-	})
-}
-
-func probeAnswered(t *testing.T, s *hopSite) {
-	stranger := dualOf("198.51.100.99", "2001:db8:1::99")
-	labtest.Must(t, s.edge.AddAddress("lo", stranger.alone()...))
-	for name, kind := range tunnelKinds {
-		t.Run(name, func(t *testing.T) {
-			s.configure(t, kind, s.a, s.b)
-			self := netip.AddrPortFrom(s.a.address.in(kind.outer6), 7)
-			target := udpSocket(t, s.a.Namespace, self, netip.AddrPort{})
-			probe := func(n *netns.Namespace, from netip.Addr, text string) {
-				socket := udpSocket(t, n, netip.AddrPortFrom(from, 0), netip.AddrPort{})
-				sendTunnel(socket, kind.encap, udpPacket(netip.AddrPortFrom(from, 7), self, []byte(text)), self.Addr())
-			}
-			before := s.a.stats(t).Drops["tunnel_unknown_sender"]
-			probe(s.edge, stranger.in(kind.outer6), "from a stranger")
-			labtest.Eventually(t, "the drop to be counted", func() bool { return s.a.stats(t).Drops["tunnel_unknown_sender"] > before })
-			probe(s.edge, hopNear.in(kind.outer6), "from a conductor")
-			expectDatagram(t, target, "from a conductor")
-			probe(s.a.Namespace, self.Addr(), "from a conductor on the backend")
-			expectDatagram(t, target, "from a conductor on the backend")
-		})
-	}
 }
