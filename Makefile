@@ -28,7 +28,7 @@ LABRUN = "$(CURDIR)/.tools/labrun" -kernel $(KERNEL)
 # A pattern from the command line as one shell word, with its dollar signs intact.
 pattern = '$(subst ','\'',$(or $(value $(1)),$(2)))'
 
-.PHONY: build test guest-test guest-run bench demo lint generate check-generated clean go labrun test-tools
+.PHONY: build test guest-test guest-run bench demo plot lint generate check-generated clean go labrun test-tools
 
 build: go
 	go build -o bin/fairlead ./cmd/fairlead
@@ -54,6 +54,9 @@ else
 demo: build
 	@$(SUDO) bin/fairlead demo $(ARGS)
 endif
+
+plot: go
+	go run ./internal/sim/plot > docs/load.svg
 
 # golangci-lint checks gofmt too.
 lint: go

@@ -105,5 +105,6 @@ func (s *step) overwhelmed(verdicts []site.Health) bool {
 	if s.old != nil && s.old.Overwhelmed {
 		return 4*(failing+troubled+unknown) > total
 	}
-	return failing >= fewestOverwhelmed && 2*failing > total
+	// A backend that is taken out recovers at once, so under overload they fail by turns.
+	return failing > 1 && failing+troubled >= fewestOverwhelmed && 2*(failing+troubled) > total
 }

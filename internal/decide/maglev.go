@@ -149,7 +149,14 @@ func (s *step) followSwap(want []table.Member) {
 	case !s.settled(svc.Change.Sequence):
 	case slices.Equal(want, svc.Previous) && !slices.Equal(want, svc.Current):
 		s.enter(snapshot.Swapped, want, svc.Current)
-	case s.overdue() || !slices.Contains(s.holders(), true):
+	case s.overdue():
+		for i, holds := range s.holders() {
+			if b := &svc.Backends[i]; holds && draining(b) && !listed(svc.Current, b.Alias) {
+				b.Drain.Expired, b.Drain.Evicted = true, s.witnesses[i].connections()
+			}
+		}
+		s.endChange()
+	case !slices.Contains(s.holders(), true):
 		s.endChange()
 	// A UDP server need not have a socket for each flow, so there IPVS's entries know more than the redirectors.
 	case svc.Protocol == site.TCP && !slices.ContainsFunc(s.witnesses, func(w witness) bool { return !w.agent }):
