@@ -43,6 +43,10 @@ func (a *agent) report(view follow.View) *account {
 	}
 	counters := a.balancer.Counters()
 	addCounters(r, counters)
+	r.Rules = make(map[string]api.RuleCounters, len(counters.Rules))
+	for name, rule := range counters.Rules {
+		r.Rules[name] = api.RuleCounters{Dropped: rule.Dropped.Packets, DroppedBytes: rule.Dropped.Bytes, Passed: rule.Passed}
+	}
 	for _, svc := range view.Snapshot.Services {
 		outcome, traffic := a.outcomes[svc.Name], counters.Traffic[svc.Name]
 		r.Services = append(r.Services, api.ServiceReport{

@@ -16,6 +16,7 @@ const statusTime = 5 * time.Second
 func (a *agent) routes() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle(api.RouteStatus, api.Handle(a.status))
+	mux.HandleFunc(api.RouteCapture, a.capture)
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { a.client.Load().Relay().ServeHTTP(w, r) })
 	return mux
 }

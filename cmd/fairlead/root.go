@@ -53,6 +53,8 @@ func newRoot() *cobra.Command {
 		newDrain(),
 		newUndrain(),
 		newStage(),
+		newFilter(),
+		newCapture(),
 		newCheck(),
 		newBackendSetup(),
 		newVersion(),

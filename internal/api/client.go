@@ -114,6 +114,24 @@ func (c *Client) unreachable(err error) error {
 
 // do sends a request to a route, and returns the body of a successful answer.
 func (c *Client) do(ctx context.Context, route string, query url.Values, body []byte) ([]byte, error) {
+	resp, err := c.send(ctx, c.http, route, query, body)
+	if err != nil {
+		return nil, err
+	}
+	return c.read(resp)
+}
+
+func (c *Client) read(resp *http.Response) ([]byte, error) {
+	defer func() { _ = resp.Body.Close() }()
+	data, err := io.ReadAll(io.LimitReader(resp.Body, MaxSnapshotSize))
+	if err != nil {
+		return nil, c.unreachable(err)
+	}
+	return data, nil
+}
+
+// send returns a successful answer, whose body the caller closes.
+func (c *Client) send(ctx context.Context, via *http.Client, route string, query url.Values, body []byte) (*http.Response, error) {
 	method, path, _ := strings.Cut(route, " ")
 	u := c.base.JoinPath(path)
 	u.RawQuery = query.Encode()
@@ -122,23 +140,22 @@ func (c *Client) do(ctx context.Context, route string, query url.Values, body []
 		return nil, err
 	}
 	c.authorize(req)
-	resp, err := c.http.Do(req)
+	resp, err := via.Do(req)
 	if err != nil {
 		return nil, c.unreachable(err)
 	}
-	defer func() { _ = resp.Body.Close() }()
-	data, err := io.ReadAll(io.LimitReader(resp.Body, MaxSnapshotSize))
+	if resp.StatusCode < http.StatusMultipleChoices {
+		return resp, nil
+	}
+	data, err := c.read(resp)
 	if err != nil {
-		return nil, c.unreachable(err)
+		return nil, err
 	}
-	if resp.StatusCode >= http.StatusMultipleChoices {
-		refusal := &Error{Code: resp.StatusCode}
-		if json.Unmarshal(data, refusal) != nil || refusal.Message == "" {
-			refusal.Message = fmt.Sprintf("%s answered %s: %.80q", c.target, resp.Status, bytes.TrimSpace(data))
-		}
-		return nil, refusal
+	refusal := &Error{Code: resp.StatusCode}
+	if json.Unmarshal(data, refusal) != nil || refusal.Message == "" {
+		refusal.Message = fmt.Sprintf("%s answered %s: %.80q", c.target, resp.Status, bytes.TrimSpace(data))
 	}
-	return data, nil
+	return nil, refusal
 }
 
 // call sends a request as JSON, unless it is nil, and decodes the answer.

@@ -50,6 +50,8 @@ type Report struct {
 	Drift map[string]uint64 `json:"drift,omitempty"`
 	// Drops counts dropped packets by reason.
 	Drops map[string]uint64 `json:"drops,omitempty"`
+	// Rules holds the counters of the filter's rules that a balancer applies, by name.
+	Rules map[string]RuleCounters `json:"rules,omitempty"`
 	// Problems are those that belong to no one service.
 	Problems []string `json:"problems,omitempty"`
 	// Usage is set by a backend once it has listed its connections.

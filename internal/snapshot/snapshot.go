@@ -32,7 +32,7 @@ type Snapshot struct {
 	// Overrides are already worked into the rest. They travel with it so that a conductor which adopts the snapshot
 	// keeps them.
 	Overrides site.Overrides `json:"overrides,omitzero"`
-	// Filter holds the drop rules in force, in order.
+	// Filter holds the drop rules in force: those of Overrides, and then those of the services file.
 	Filter []site.Rule `json:"filter,omitempty"`
 	// Services are in order of name.
 	Services []Service `json:"services"`

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"time"
 
 	"fairlead/agent/internal/ipvsengine"
 	"fairlead/ebpf"
@@ -32,6 +33,8 @@ type Balancer struct {
 	columns   columnCache
 	ipvsStats ipvsengine.Stats
 	ipvsDrift map[string]uint64
+	// filterProblems say why rules are not applied.
+	filterProblems []string
 }
 
 func ipvsConfig(cfg *config.Agent, log *slog.Logger) ipvsengine.Config {
@@ -106,7 +109,12 @@ func (b *Balancer) applyIPVS(ctx context.Context, want *Desired, runs func(name 
 }
 
 func (b *Balancer) applyXDP(ctx context.Context, want *Desired, runs func(name string) bool) failures {
+	var rules []ebpf.Rule
+	rules, b.filterProblems = ebpfRules(want.Filter, time.Now())
 	if b.xdp == nil {
+		if len(rules) > 0 {
+			b.filterProblems = []string{fmt.Sprintf("filter: no rule applies on this host, which lacks XDP: %v", b.lacks[site.XDP])}
+		}
 		return failures{}
 	}
 	var services []ebpf.Service
@@ -122,10 +130,16 @@ func (b *Balancer) applyXDP(ctx context.Context, want *Desired, runs func(name s
 			services = append(services, passed)
 		}
 	}
-	if b.columns = columns; len(columns) == 0 {
+	if b.columns = columns; len(columns) == 0 && len(rules) == 0 {
 		services = nil
 	}
-	f := splitFailures(b.xdp.Apply(ctx, ebpfState(want, b.backend, services)))
+	state := ebpfState(want, b.backend, services)
+	state.Filter = rules
+	f := splitFailures(b.xdp.Apply(ctx, state))
+	if f.all != nil && len(columns) == 0 && len(rules) > 0 {
+		// XDP was wanted for the filter alone, and every service is as the snapshot says.
+		b.filterProblems, f.all = append(b.filterProblems, fmt.Sprintf("filter: the rules are not applied: %v", f.all)), nil
+	}
 	if f.all != nil {
 		stats, err := b.xdp.Stats()
 		f.lost = err != nil || len(stats.Interfaces) < b.interfaces
@@ -174,6 +188,7 @@ func (b *Balancer) Diverged() (err error) {
 func (b *Balancer) Counters() Counters {
 	c := newCounters()
 	maps.Copy(c.Drift, b.ipvsDrift)
+	c.Problems = slices.Clone(b.filterProblems)
 	if b.xdp != nil {
 		c.addEBPF(b.xdp.Stats())
 	}

@@ -40,6 +40,7 @@ type Outcome struct {
 type Counters struct {
 	Traffic map[string]ebpf.Traffic
 	Drops   map[string]uint64
+	Rules   map[string]ebpf.RuleStats
 	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
 	Entries map[string]map[string]uint64
 	// Drift counts repairs by driver.
@@ -95,6 +96,7 @@ func (c *Counters) addEBPF(stats ebpf.Stats, err error) {
 	}
 	maps.Copy(c.Traffic, stats.Services)
 	maps.Copy(c.Drops, stats.Drops)
+	c.Rules = stats.Rules
 	c.Drift["ebpf"] = stats.Repairs
 	for _, i := range stats.Interfaces {
 		if i.Fallback != "" {

@@ -44,14 +44,7 @@ func ownAddress(services []snapshot.Service, backend string) (address netip.Addr
 
 // ebpfMatch returns the part of a service that says which packets are its own.
 func ebpfMatch(svc *snapshot.Service) ebpf.Service {
-	out := ebpf.Service{Name: svc.Name, Addresses: svc.Addresses, Protocol: ebpf.TCP}
-	if svc.Protocol == site.UDP {
-		out.Protocol = ebpf.UDP
-	}
-	for _, r := range svc.Ports {
-		out.Ports = append(out.Ports, ebpf.PortRange(r))
-	}
-	return out
+	return ebpf.Service{Name: svc.Name, Addresses: svc.Addresses, Protocol: ebpfProtocols[svc.Protocol], Ports: ebpfPorts(svc.Ports)}
 }
 
 var ebpfHashes = map[site.Hash]ebpf.Hash{
