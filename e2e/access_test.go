@@ -96,6 +96,8 @@ func TestAPIOnTCPTakesClientCertificates(t *testing.T) {
 	s.issue("stranger", s.issue("other-ca", nil))
 	url := "https://" + s.ConductorAddress().String()
 	desk := s.add(lab.HostSpec{Name: "desk"})
+	// The site is ready only if this agent gets through.
+	s.addBalancers("lb1")[0].Keys = lab.Keys{"conductor": url, "token_file": "", "tls": "{ca: ca.crt, cert: member.crt, key: member.key}"}
 	s.start(unchecked)
 
 	for name, c := range map[string]struct {

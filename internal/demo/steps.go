@@ -200,7 +200,11 @@ func (d *demo) add(ctx context.Context) error {
 		return err
 	}
 	d.note("Of %d new connections it got %d.", total, byBackend[d.spare.Name])
-	d.note("%d old ones now hash elsewhere, and reach their backends by a second hop.", displaced)
+	if displaced == 0 {
+		d.note("It took only buckets that held no connection.")
+	} else {
+		d.note("%d old ones now hash elsewhere, and still reach their backends.", displaced)
+	}
 	return nil
 }
 

@@ -136,13 +136,10 @@ type Conn struct {
 func (c *Client) Dial(ctx context.Context, protocol site.Protocol, vip netip.Addr, sourcePort uint16) (*Conn, error) {
 	target := netip.AddrPortFrom(vip, EchoPort)
 	dialer := &net.Dialer{KeepAlive: -1}
-	if sourcePort != 0 && protocol == site.TCP {
-		dialer.Control = reuseAddress
-	}
 	if source := netip.AddrPortFrom(c.AddressFor(vip), sourcePort); protocol == site.UDP {
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(source)
 	} else {
-		dialer.LocalAddr = net.TCPAddrFromAddrPort(source)
+		dialer.LocalAddr, dialer.Control = net.TCPAddrFromAddrPort(source), reuseAddress
 	}
 	socket, err := c.DialWith(ctx, dialer, string(protocol), target.String())
 	if err != nil {

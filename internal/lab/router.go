@@ -142,7 +142,10 @@ func (r *Router) connect(n *netns.Namespace, portName string, s subnet, number, 
 	if err := errors.Join(portErr, bridgeErr); err != nil {
 		return err
 	}
-	return errors.Join(r.Netlink.LinkSetMaster(port, bridge), s.assign(n, Device, number), n.SetDefaultRoute(s.host(1)))
+	// A veth, unlike a network card, takes frames for any MAC address. Flooded, those for a dead balancer would be
+	// forwarded by its neighbours.
+	return errors.Join(r.Netlink.LinkSetMaster(port, bridge), r.Netlink.LinkSetFlood(port, false),
+		s.assign(n, Device, number), n.SetDefaultRoute(s.host(1)))
 }
 
 // NextHops returns the balancers of the router's best BGP route to a VIP, in
