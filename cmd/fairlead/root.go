@@ -56,6 +56,7 @@ func newRoot() *cobra.Command {
 		newFilter(),
 		newCapture(),
 		newCheck(),
+		newImport(),
 		newBackendSetup(),
 		newVersion(),
 	)

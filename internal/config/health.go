@@ -23,6 +23,9 @@ type Health struct {
 	Fall     int           `json:"fall"`
 }
 
+// DefaultHealthInterval is the Interval of a check that sets none.
+const DefaultHealthInterval = 2 * time.Second
+
 // Probe is a kind of health check.
 type Probe string
 

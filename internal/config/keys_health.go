@@ -44,7 +44,7 @@ var healthKeys = object[healthDraft]{
 		field("body", scalar(textShape, parseBody), func(h *healthDraft) *string { return &h.Body },
 			"text that the response must contain"),
 		field("interval", duration(10*time.Millisecond, time.Hour), func(h *healthDraft) *time.Duration { return &h.Interval },
-			"the time between checks").or("2s"),
+			"the time between checks").or(DefaultHealthInterval.String()),
 		field("timeout", duration(time.Millisecond, time.Hour), func(h *healthDraft) *time.Duration { return &h.Timeout },
 			"how long a check may take; by default 1s, or the interval if that is shorter"),
 		field("rise", count(1, 100), func(h *healthDraft) *int { return &h.Rise },

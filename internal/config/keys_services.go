@@ -153,7 +153,7 @@ var backendsKind = some("backend", object[backendDraft]{
 			"the address that tunnel packets are sent to").must(),
 		field("name", nameKind, func(b *backendDraft) *string { return &b.Name },
 			"the backend's site-wide name; by default its address"),
-		field("weight", integer[uint32](0, maxWeight), func(b *backendDraft) *uint32 { return &b.Weight },
+		field("weight", integer[uint32](0, MaxWeight), func(b *backendDraft) *uint32 { return &b.Weight },
 			"its share of new connections; 0 drains it").or("1"),
 		field("drain", boolKind, func(b *backendDraft) *bool { return &b.drain },
 			"whether it gets no new connections").or("false"),

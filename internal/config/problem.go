@@ -18,6 +18,8 @@ import (
 const (
 	// MaxFileSize is the size in bytes of the largest file that is read.
 	MaxFileSize = 8 << 20
+	// MaxWeight is the largest weight of a backend. Those of a full table still sum to less than 2^32.
+	MaxWeight = 1_000_000
 
 	maxDepth         = 32
 	maxNodes         = 4_000_000 // after aliases are expanded
@@ -29,7 +31,6 @@ const (
 	maxMatches       = 1_000_000 // addresses times ports, summed over services
 	maxBuckets       = 1 << 26   // summed over adaptive services
 	maxSessionOffset = 1200
-	maxWeight        = 1_000_000 // the weights of a full table still sum to less than 2^32
 )
 
 // Problem is an error or a warning, with its place.

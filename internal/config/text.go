@@ -30,8 +30,8 @@ var tidy = strings.NewReplacer(
 // jsonToYAML removes what JSON allows and the YAML library does not: tabs as white space, and escaped slashes.
 var jsonToYAML = strings.NewReplacer("\t", " ", `\\`, `\\`, `\/`, "/")
 
-// toText returns data as tidy UTF-8.
-func toText(data []byte) string {
+// Text returns a file as tidy UTF-8, however an editor saved it.
+func Text(data []byte) string {
 	var from encoding.Encoding
 	switch {
 	case len(data) < 2:
@@ -59,7 +59,7 @@ func (f *findings) parse(data []byte) *node {
 		f.errorf(1, "the file is larger than the limit of %d MiB", MaxFileSize>>20)
 		return nil
 	}
-	text := toText(data)
+	text := Text(data)
 	if i := strings.IndexFunc(text, unprintable); i >= 0 {
 		r, _ := utf8.DecodeRuneInString(text[i:])
 		f.errorf(lineAt(text, i), "unprintable character %U; the file is damaged, half written or not text", r)

@@ -1,0 +1,118 @@
+package importer
+
+import (
+	"cmp"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"fairlead/internal/config"
+)
+
+// probes are keepalived's checkers that carry over, the most telling first.
+var probes = []struct {
+	keyword string
+	probe   config.Probe
+}{{"SSL_GET", config.ProbeHTTPS}, {"HTTP_GET", config.ProbeHTTP}, {"DNS_CHECK", config.ProbeDNS}, {"TCP_CHECK", config.ProbeTCP}}
+
+// readCheckers returns the one check that stands for a real server's.
+func (k *keepalived) readCheckers(v *virtual, s server, checkers []*statement) check {
+	result := check{lost: len(checkers) > 0}
+	for _, p := range probes {
+		if i := slices.IndexFunc(checkers, func(st *statement) bool { return st.keyword() == p.keyword }); i >= 0 {
+			result = s.check
+			result.Probe, result.Port = p.probe, s.address.Port()
+			k.readChecker(v, &result, checkers[i])
+			checkers = slices.Delete(checkers, i, i+1)
+			break
+		}
+	}
+	for _, st := range checkers {
+		words := []string{st.keyword()}
+		if i := slices.IndexFunc(st.block, func(o *statement) bool { return o.keyword() == "misc_path" }); i >= 0 {
+			script, _, _ := strings.Cut(st.block[i].value(), " ") // Its arguments may hold a password.
+			words = append(words, script)
+		}
+		k.warnf(st.at, "%s: the check %s is not carried over", v.label, brief(words...))
+	}
+	return result
+}
+
+func (k *keepalived) readChecker(v *virtual, c *check, st *statement) {
+	web, urls := c.Probe == config.ProbeHTTP || c.Probe == config.ProbeHTTPS, 0
+	for _, option := range st.block {
+		switch keyword := option.keyword(); {
+		case keyword == "url" && web && urls == 0:
+			urls++
+			k.readURL(v, c, option)
+		case keyword == "url" && web:
+			var other check
+			k.readURL(v, &other, option)
+			k.warnf(option.at, "%s: the further url %s is not carried over; a check gets one path", v.label, brief(other.Path))
+		case keyword == "name" && c.Probe == config.ProbeDNS:
+			c.Query = option.value()
+		case keyword == "type" && strings.EqualFold(option.value(), "A"), keyword == "enable_sni":
+		case keyword == "connect_port":
+			if port, err := parsePort(option.value()); err == nil {
+				c.Port = port
+			} else {
+				k.drop(v, option)
+			}
+		case !c.set(option):
+			k.drop(v, option)
+		}
+	}
+	switch {
+	case web && !strings.HasPrefix(c.Path, "/"):
+		c.Path = "/" + c.Path
+	case !web:
+		c.Host = ""
+	}
+	if c.Probe == config.ProbeDNS {
+		c.Query = cmp.Or(c.Query, ".")
+	}
+}
+
+func (k *keepalived) readURL(v *virtual, c *check, st *statement) {
+	for _, option := range st.block {
+		value, single := option.value(), len(option.words) == 2
+		status, _ := strconv.Atoi(value)
+		switch keyword := option.keyword(); {
+		case keyword == "path":
+			c.Path = value
+		case keyword == "status_code" && single && 100 <= status && status <= 599:
+			c.Status = status
+		case keyword == "regex" && single && regexp.QuoteMeta(value) == value && !slices.ContainsFunc(st.block, altersRegex):
+			c.Body = value
+		case keyword == "virtualhost":
+			c.Host = value
+		default:
+			k.drop(v, option)
+		}
+	}
+}
+
+func altersRegex(option *statement) bool { return strings.HasPrefix(option.keyword(), "regex_") }
+
+// set takes an option that a virtual server, a real server and a checker may all have.
+func (c *check) set(option *statement) bool {
+	const mostRetries = 99
+	seconds, err := time.ParseDuration(option.value() + "s")
+	isTime := err == nil && 10*time.Millisecond <= seconds && seconds <= time.Hour
+	retries, err := strconv.Atoi(option.value())
+	switch keyword := option.keyword(); {
+	case keyword == "delay_loop" && isTime:
+		c.Interval = seconds
+	case keyword == "connect_timeout" && isTime:
+		c.Timeout = seconds
+	case (keyword == "retry" || keyword == "nb_get_retry") && err == nil && 0 <= retries && retries <= mostRetries:
+		c.Fall = retries + 1
+	case keyword == "virtualhost":
+		c.Host = option.value()
+	default:
+		return false
+	}
+	return true
+}
