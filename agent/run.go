@@ -15,6 +15,7 @@ import (
 	"fairlead/controlplane"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/consul"
 	"fairlead/internal/statefile"
 )
 
@@ -47,7 +48,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 	if err := a.connect(cfg); err != nil {
 		return err
 	}
-	if a.follower, err = follow.New(a.client.Load, cfg.State, log); err != nil {
+	if a.follower, err = follow.New(a.client.Load, a.reader.Load, cfg.State, log); err != nil {
 		return err
 	}
 	a.reporter = &reporter{follower: a.follower, changed: make(chan struct{}, 1)}
@@ -91,19 +92,35 @@ func (a *agent) startConductor(ctx context.Context, group *errgroup.Group) {
 // connection is the way to the conductor, which a reload may replace.
 type connection struct {
 	client atomic.Pointer[api.Client]
+	// reader is nil in a site without Consul.
+	reader atomic.Pointer[consul.Reader]
 }
 
 func (c *connection) connect(cfg *config.Agent) error {
+	client, reader, err := dial(cfg)
+	if err != nil {
+		return err
+	}
+	c.reader.Store(reader)
+	if old := c.client.Swap(client); old != nil {
+		old.Close()
+	}
+	return nil
+}
+
+func dial(cfg *config.Agent) (*api.Client, *consul.Reader, error) {
+	if cfg.Consul.Address != "" {
+		store, err := consul.NewClient(cfg.Consul)
+		if err != nil {
+			return nil, nil, err
+		}
+		client, err := store.Conductor(cfg.Token, cfg.TLS)
+		return client, store.NewReader(), err
+	}
 	target := cfg.Conductor
 	if cfg.Services != "" {
 		target = filepath.Join(cfg.State, api.ConductorSocket)
 	}
 	client, err := api.NewClient(target, cfg.Token, cfg.TLS)
-	if err != nil {
-		return err
-	}
-	if old := c.client.Swap(client); old != nil {
-		old.Close()
-	}
-	return nil
+	return client, nil, err
 }

@@ -61,6 +61,9 @@ var errRefused = errors.New("refused by the guard")
 
 // accept is the guard that every new configuration passes.
 func (c *conductor) accept(ctx context.Context, services *config.Services, file store.File, force bool) (outcome api.Outcome, err error) {
+	if err := checkCatalog(c.config(), services); err != nil {
+		return outcome, err
+	}
 	err = c.update(ctx, func(d *draft) error {
 		if d.Config != nil {
 			if outcome.Plan = c.current().foresee(services); len(outcome.Refusals) > 0 && !force {
@@ -101,6 +104,9 @@ func parseProposal(p *api.Proposal) (*config.Services, error) {
 
 func (c *conductor) plan(_ context.Context, p *api.Proposal) (api.Outcome, error) {
 	services, err := parseProposal(p)
+	if err == nil {
+		err = checkCatalog(c.config(), services)
+	}
 	if err != nil {
 		return api.Outcome{}, err
 	}

@@ -126,6 +126,9 @@ func (n *candidate) reload(opts Options) {
 
 // reloadable refuses the changes to a conductor file that only a restart can make.
 func reloadable(running, next *config.Conductor) error {
+	if next.Consul != running.Consul {
+		return errors.New("a change of consul, or of its token, needs a restart")
+	}
 	if next.State != running.State || next.Listen != running.Listen || next.TLS != running.TLS || next.Advertise != running.Advertise {
 		return errors.New("a change of state, listen, advertise or tls needs a restart")
 	}

@@ -36,7 +36,12 @@ type term struct {
 
 // backing returns the store and the sources that a conductor file asks for.
 func backing(cfg *config.Conductor, log *slog.Logger) (store.Store, []source, error) {
-	return store.NewDirectory(cfg.State, log), []source{followLoad}, nil
+	sources := []source{followLoad}
+	if cfg.Consul.Address == "" {
+		return store.NewDirectory(cfg.State, log), sources, nil
+	}
+	shared, catalog, err := consulBacking(cfg.Consul, log)
+	return shared, append(sources, catalog), err
 }
 
 // campaign serves terms until ctx ends. It calls active at the start of each.

@@ -11,6 +11,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/consul"
 	"fairlead/internal/site"
 )
 
@@ -18,6 +19,9 @@ import (
 func connectFlags(cmd *cobra.Command) func() (*api.Client, error) {
 	flags := cmd.Flags()
 	target := flags.String("conductor", "", "the conductor's `URL`, its socket, or a daemon's state directory (default $FAIRLEAD_CONDUCTOR, or "+config.DefaultState+")")
+	address := flags.String("consul", "", "find the active conductor through the Consul at this `URL` (default $FAIRLEAD_CONSUL)")
+	prefix := flags.String("consul-prefix", config.DefaultConsulPrefix, "the `folder` of the site's keys in Consul")
+	cmd.MarkFlagsMutuallyExclusive("conductor", "consul")
 	tokenFile := flags.String("token-file", "", "`file` with the conductor's token (default: the token in $FAIRLEAD_TOKEN)")
 	var files config.ClientTLS
 	flags.StringVar(&files.CA, "ca", "", "`file` with the authority of the conductor's certificate")
@@ -34,9 +38,30 @@ func connectFlags(cmd *cobra.Command) func() (*api.Client, error) {
 			}
 			token = string(data)
 		}
-		where := findSocket(cmp.Or(*target, os.Getenv("FAIRLEAD_CONDUCTOR"), config.DefaultState))
-		return api.NewClient(where, site.Secret(strings.TrimSpace(token)), files)
+		secret := site.Secret(strings.TrimSpace(token))
+		where, store := cmp.Or(*target, os.Getenv("FAIRLEAD_CONDUCTOR")), cmp.Or(*address, os.Getenv("FAIRLEAD_CONSUL"))
+		if *address != "" || (where == "" && store != "") {
+			return throughConsul(store, *prefix, secret, files)
+		}
+		return api.NewClient(findSocket(cmp.Or(where, config.DefaultState)), secret, files)
 	}
+}
+
+// throughConsul takes Consul's credentials from the variables that its own tools read. Its library reads the token's.
+func throughConsul(address, prefix string, token site.Secret, files config.ClientTLS) (*api.Client, error) {
+	cfg := config.Consul{TLS: config.ClientTLS{CA: os.Getenv("CONSUL_CACERT"), Cert: os.Getenv("CONSUL_CLIENT_CERT"), Key: os.Getenv("CONSUL_CLIENT_KEY")}}
+	var err error
+	if cfg.Address, err = config.ParseConsulAddress(address); err != nil {
+		return nil, fmt.Errorf("--consul %q %w", address, err)
+	}
+	if cfg.Prefix, err = config.ParseConsulPrefix(prefix); err != nil {
+		return nil, fmt.Errorf("--consul-prefix %q %w", prefix, err)
+	}
+	store, err := consul.NewClient(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return store.Conductor(token, files)
 }
 
 // findSocket turns a state directory into its conductor's socket, and takes the agent's socket, which relays,

@@ -56,30 +56,44 @@ type Client struct {
 	base   *url.URL
 	token  site.Secret
 	http   *http.Client
+	// locate is set, in place of base, where the conductor moves.
+	locate func(context.Context) (string, error)
+}
+
+// NewTransport returns a transport with no proxy: one set in the environment for other programs must not see a token.
+func NewTransport(files config.ClientTLS) (*http.Transport, error) {
+	secure, err := clientTLS(files)
+	return &http.Transport{DialContext: (&net.Dialer{Timeout: dialTime}).DialContext, IdleConnTimeout: time.Minute, TLSClientConfig: secure}, err
 }
 
 // NewClient returns a client for a conductor's URL or the path of its socket.
 func NewClient(target string, token site.Secret, files config.ClientTLS) (*Client, error) {
-	// The transport has no proxy: one set in the environment for other programs must not see the token.
-	dialer := &net.Dialer{Timeout: dialTime}
-	transport := &http.Transport{DialContext: dialer.DialContext, IdleConnTimeout: time.Minute}
+	transport, err := NewTransport(files)
+	if err != nil {
+		return nil, err
+	}
 	c := &Client{target: target, token: token, http: &http.Client{Transport: transport, Timeout: PollTime + answerTime}}
 
 	if path := strings.TrimPrefix(target, "unix://"); !strings.Contains(path, "://") {
+		dial := transport.DialContext
 		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return withShortPath(path, func(short string) (net.Conn, error) { return dialer.DialContext(ctx, "unix", short) })
+			return withShortPath(path, func(short string) (net.Conn, error) { return dial(ctx, "unix", short) })
 		}
 		c.base = &url.URL{Scheme: "http", Host: "fairlead"}
 		return c, nil
 	}
-	var err error
-	if c.base, err = url.Parse(target); err != nil || (c.base.Scheme != "http" && c.base.Scheme != "https") || c.base.Host == "" {
-		return nil, fmt.Errorf("conductor %q is neither an http or https URL nor a socket's path", target)
-	}
-	if transport.TLSClientConfig, err = clientTLS(files); err != nil {
+	if c.base, err = parseBase(target); err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+func parseBase(target string) (*url.URL, error) {
+	base, err := url.Parse(target)
+	if err != nil || (base.Scheme != "http" && base.Scheme != "https") || base.Host == "" {
+		return nil, fmt.Errorf("conductor %q is neither an http or https URL nor a socket's path", target)
+	}
+	return base, nil
 }
 
 // Close drops the client's idle connections.
@@ -87,6 +101,16 @@ func (c *Client) Close() { c.http.CloseIdleConnections() }
 
 // Relay returns a handler that passes requests on to the conductor, with the client's credentials.
 func (c *Client) Relay() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if fixed, err := c.fixed(r.Context()); err != nil {
+			WriteError(w, Errorf(http.StatusBadGateway, "%v", err))
+		} else {
+			fixed.proxy().ServeHTTP(w, r)
+		}
+	})
+}
+
+func (c *Client) proxy() http.Handler {
 	return &httputil.ReverseProxy{
 		Transport: c.http.Transport,
 		Rewrite: func(r *httputil.ProxyRequest) {
@@ -132,6 +156,10 @@ func (c *Client) read(resp *http.Response) ([]byte, error) {
 
 // send returns a successful answer, whose body the caller closes.
 func (c *Client) send(ctx context.Context, via *http.Client, route string, query url.Values, body []byte) (*http.Response, error) {
+	c, err := c.fixed(ctx)
+	if err != nil {
+		return nil, err
+	}
 	method, path, _ := strings.Cut(route, " ")
 	u := c.base.JoinPath(path)
 	u.RawQuery = query.Encode()

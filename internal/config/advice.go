@@ -32,6 +32,7 @@ func advise(d *decoder, s *siteDraft, at place) {
 			label, line, backends = "group "+quote(service.Group), group.line, group.value
 		}
 		switch {
+		case service.FromCatalog():
 		case !slices.ContainsFunc(backends, func(b backendDraft) bool { return b.Weight > 0 }):
 			d.warnf(line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
 		case service.Table == site.Maglev && !weighed[label]:

@@ -16,7 +16,8 @@ type Agent struct {
 	Addresses []netip.Addr
 	State     string
 
-	// Exactly one of Conductor (a URL or a socket's path) and Services (a file's path) is set.
+	// Exactly one of Conductor (a URL or a socket's path), Services (a file's path) and Consul is set.
+	Consul    Consul
 	Conductor string
 	Services  string
 	Token     site.Secret
@@ -109,6 +110,8 @@ type Conductor struct {
 	Round time.Duration
 	// Prometheus is nil where load is the CPU use that agents report.
 	Prometheus *Prometheus
+	// Consul is set where the state is kept there, and not in State.
+	Consul Consul
 	// AgentTimeout is how long planned changes wait for a silent agent.
 	AgentTimeout time.Duration
 }

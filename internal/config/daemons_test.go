@@ -164,7 +164,6 @@ var badAgents = map[string]refusal{
 	"dotted ASN":        {agent("65001", "1.10"), 5, "is 65546"},
 	"peer twice":        {plainAgent + "    - {address: 198.51.100.1, asn: 1}", 8, "already listed on line 7"},
 	"source family":     {agent("65000}", `65000, source: "2001:db8::2"}`), 7, "different families"},
-	"future consul":     {agent("conductor: http://198.51.100.1:7470", "consul: {address: x}"), 2, unsupported},
 }
 
 func TestBadAgentsAreRefusedWithPlaceAndCause(t *testing.T) {
@@ -205,7 +204,6 @@ var badConductors = map[string]refusal{
 	"unquoted IPv6":     {edit(plainConductor, "198.51.100.1", "[2001:db8::1]"), 2, "in quotes"},
 	"no services":       {"state: /tmp\n", 1, `key "services" is missing`},
 	"agent file":        {plainAgent, 1, "keys of an agent file"},
-	"future consul":     {plainConductor + "consul: {}", 4, unsupported},
 	"future kubernetes": {plainConductor + "kubernetes: {adopt: true}", 4, unsupported},
 	"future prometheus": {plainConductor + "prometheus: {}", 4, unsupported},
 }

@@ -52,7 +52,8 @@ var agentFile = object[Agent]{
 			"whether a backend passes on packets of connections that it does not hold").or("true"),
 		field("bgp", pointer(bgpKind), func(a *Agent) **BGP { return &a.BGP },
 			"the BGP speaker that announces VIPs"),
-		planned[Agent]("consul"),
+		field("consul", agentConsulKind, func(a *Agent) *Consul { return &a.Consul },
+			"the Consul that holds the site's snapshots and names its conductor"),
 	},
 	rules: agentRules,
 }
@@ -100,12 +101,14 @@ func agentRules(d *decoder, a *Agent, at place) {
 	switch {
 	case at.has("conductor") && at.has("services"):
 		d.errorf(max(at.of("conductor"), at.of("services")), `"conductor" and "services" are both set; keep one`)
+	case at.has("consul") && (at.has("conductor") || at.has("services")):
+		d.errorf(at.of("consul"), `"consul" takes the place of "conductor" and "services"; keep one of the three`)
 	case !at.has("conductor") && !at.has("services") && !at.has("consul"):
 		d.errorf(at.line, `the agent has no source of services; set "conductor" to a URL, or "services" to a file`)
 	case at.has("tls") && (a.Services != "" || a.Conductor != "") && !strings.HasPrefix(a.Conductor, "https://"):
 		d.errorf(at.of("tls"), `"tls" needs a conductor whose URL starts with https://; change that, or remove the key`)
-	case strings.Contains(a.Conductor, "://") && !at.has("token_file") && (!at.has("tls") || at.get("tls").get("cert") == nil):
-		d.warnf(at.of("conductor"), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
+	case (strings.Contains(a.Conductor, "://") || at.has("consul")) && !at.has("token_file") && (!at.has("tls") || at.get("tls").get("cert") == nil):
+		d.warnf(max(at.of("conductor"), at.of("consul")), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
 	}
 	if at.has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.Balancer) {
 		d.warnf(at.of("bgp"), `only a balancer announces VIPs; add that role, or remove "bgp"`)
@@ -126,7 +129,8 @@ var conductorFile = object[Conductor]{
 			"the certificates for the TCP address"),
 		field("agent_timeout", duration(time.Second, 24*time.Hour), func(c *Conductor) *time.Duration { return &c.AgentTimeout },
 			"how long planned changes wait for a silent agent").or(defaultAgentTimeout.String()),
-		planned[Conductor]("consul"),
+		field("consul", conductorConsulKind, func(c *Conductor) *Consul { return &c.Consul },
+			"the Consul in which several conductors share their state"),
 		planned[Conductor]("kubernetes"),
 		field("advertise", scalar(textShape, parseURL), func(c *Conductor) *string { return &c.Advertise },
 			"the URL by which others reach this conductor; by default from listen"),
@@ -139,6 +143,9 @@ var conductorFile = object[Conductor]{
 		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil
 		if at.has("listen") && !checksClients {
 			d.errorf(at.of("listen"), `"listen" would open the API to anyone; set "token_file", or "client_ca" under "tls"`)
+		}
+		if at.has("consul") && !at.has("listen") {
+			d.errorf(at.of("consul"), `"consul" needs "listen", where agents report to the active conductor`)
 		}
 		if at.has("tls") && !at.has("listen") {
 			d.warnf(at.of("tls"), `"tls" has no effect without "listen"`)

@@ -115,6 +115,8 @@ var serviceKind = keepFlawed(object[serviceDraft]{
 			"the servers"),
 		field("group", nameKind, func(s *serviceDraft) *string { return &s.Group },
 			"the group whose backends the service uses"),
+		field("consul", catalogQueryKind, func(s *serviceDraft) *CatalogQuery { return &s.Consul },
+			"the service in Consul's catalog whose instances are the backends"),
 	},
 	rules: serviceRules,
 }.kind())
@@ -186,7 +188,9 @@ func serviceRules(d *decoder, s *serviceDraft, at place) {
 	switch {
 	case at.has("backends") && at.has("group"):
 		d.errorf(at.of("group"), `"backends" and "group" are both set; keep one`)
-	case !at.has("backends") && !at.has("group"):
+	case at.has("consul") && (at.has("backends") || at.has("group")):
+		d.errorf(at.of("consul"), `"consul" takes the place of "backends" and "group"; keep one of the three`)
+	case !at.has("backends") && !at.has("group") && !at.has("consul"):
 		d.errorf(at.line, `it has no backends; add "backends" or "group"`)
 	}
 }

@@ -20,6 +20,8 @@ type Service struct {
 	// Group names the group that Backends came from, if any.
 	Group    string    `json:"group,omitempty"`
 	Backends []Backend `json:"backends"`
+	// Consul is set, in place of Backends, for a service whose backends the conductor looks up.
+	Consul CatalogQuery `json:"consul,omitzero"`
 	// Health is nil for a service whose backends are not checked.
 	Health *Health `json:"health,omitempty"`
 	// FixedShares keeps an adaptive table to the weights, whatever the load.
@@ -28,6 +30,9 @@ type Service struct {
 	// DefaultDrainDeadline.
 	DrainDeadline time.Duration `json:"drain_deadline,omitempty"`
 }
+
+// FromCatalog reports whether the service's backends, and verdicts on them, come from Consul.
+func (s *Service) FromCatalog() bool { return s.Consul.Service != "" }
 
 // DefaultDrainDeadline is the DrainDeadline of a service that sets none.
 const DefaultDrainDeadline = time.Hour

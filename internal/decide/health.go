@@ -69,7 +69,7 @@ func (s *step) verdict(backend int) site.Health {
 	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Name}]
 	fresh := s.was[backend] == nil
 	switch {
-	case v.State == "" && (s.cfg.Health == nil || (fresh && s.in.instant)):
+	case v.State == "" && ((s.cfg.Health == nil && !s.cfg.FromCatalog()) || (fresh && s.in.instant)):
 		v.State = site.Up
 	case v.State == site.Failing && s.witnesses[backend].silent:
 		// Overload slows a server down, but does not silence its agent.

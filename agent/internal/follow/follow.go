@@ -1,9 +1,11 @@
-// Package follow keeps an agent in touch with its conductor: snapshots come in, reports go out.
+// Package follow keeps an agent in touch with its conductor: snapshots come in, directly or through Consul, and
+// reports go out.
 package follow
 
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"path/filepath"
@@ -11,6 +13,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/consul"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/statefile"
 )
@@ -18,7 +21,11 @@ import (
 // SnapshotFile is the name of the last snapshot in the state directory.
 const SnapshotFile = "snapshot.json"
 
-const retryTime = 500 * time.Millisecond
+const (
+	retryTime = 500 * time.Millisecond
+	// reportTime keeps a conductor that is paused from holding reports back from its successor.
+	reportTime = 10 * time.Second
+)
 
 // View is what a Follower knows.
 type View struct {
@@ -33,6 +40,7 @@ type View struct {
 // Follower follows a conductor. It is safe for concurrent use.
 type Follower struct {
 	client  func() *api.Client
+	reader  func() *consul.Reader
 	path    string
 	log     *slog.Logger
 	changed chan struct{}
@@ -46,10 +54,11 @@ type Follower struct {
 }
 
 // New returns a follower that starts from the snapshot in the state directory. It asks for the client anew for each
-// request, so that the conductor's address and the credentials can change.
-func New(client func() *api.Client, stateDir string, log *slog.Logger) (*Follower, error) {
+// request, so that the conductor's address and the credentials can change. Where reader gives one, snapshots come
+// from Consul.
+func New(client func() *api.Client, reader func() *consul.Reader, stateDir string, log *slog.Logger) (*Follower, error) {
 	f := &Follower{
-		client: client, path: filepath.Join(stateDir, SnapshotFile), log: log,
+		client: client, reader: reader, path: filepath.Join(stateDir, SnapshotFile), log: log,
 		changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
 	}
 	var err error
@@ -107,7 +116,7 @@ func (f *Follower) Run(ctx context.Context) {
 // not wait for a change, since the answer itself is news.
 func (f *Follower) poll(ctx context.Context, inTouch bool) bool {
 	before := f.View()
-	s, err := f.client().Snapshot(ctx, before.Snapshot, inTouch)
+	s, err := f.fetch(ctx, before.Snapshot, inTouch)
 	if ctx.Err() != nil {
 		return false
 	}
@@ -137,6 +146,23 @@ func (f *Follower) poll(ctx context.Context, inTouch bool) bool {
 	return true
 }
 
+func (f *Follower) fetch(ctx context.Context, have *snapshot.Snapshot, wait bool) (*snapshot.Snapshot, error) {
+	reader := f.reader()
+	if reader == nil {
+		return f.client().Snapshot(ctx, have, wait)
+	}
+	s, err := reader.Snapshot(ctx, have, wait)
+	if have == nil || !errors.Is(err, consul.ErrBehind) {
+		return s, err
+	}
+	// Consul has lost data. The conductor settles which snapshot stands, and adopts ours if it has lost its own.
+	s, askErr := f.client().Snapshot(ctx, have, false)
+	if askErr != nil {
+		return nil, fmt.Errorf("%w; %w", err, askErr)
+	}
+	return s, nil
+}
+
 func (f *Follower) save(s *snapshot.Snapshot) {
 	data, err := s.Encode()
 	if err == nil {
@@ -161,7 +187,9 @@ func (f *Follower) sendReports(ctx context.Context) {
 		if report == nil {
 			continue
 		}
-		receipt, err := f.client().Report(ctx, report)
+		attempt, cancel := context.WithTimeout(ctx, reportTime)
+		receipt, err := f.client().Report(attempt, report)
+		cancel()
 		if err != nil {
 			pause(ctx)
 			signal(f.unsent)

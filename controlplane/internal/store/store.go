@@ -75,8 +75,12 @@ func decode(data []byte) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
+	return state, state.check()
+}
+
+func (state *State) check() error {
 	if state.Config == nil || state.Snapshot == nil {
-		return nil, fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", statefile.ErrDamaged)
+		return fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", statefile.ErrDamaged)
 	}
-	return state, state.Snapshot.Validate()
+	return state.Snapshot.Validate()
 }

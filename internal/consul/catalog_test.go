@@ -1,0 +1,45 @@
+package consul
+
+import (
+	"slices"
+	"testing"
+
+	capi "github.com/hashicorp/consul/api"
+
+	"fairlead/internal/config"
+	"fairlead/internal/lab/labtest"
+)
+
+func TestWatcherReadsWeightsHealthAndMaintenance(t *testing.T) {
+	t.Parallel()
+	server := startServer(t)
+	client, _ := connect(t, server)
+	agent, watcher := server.API.Agent(), client.NewWatcher(config.CatalogQuery{Service: "web", Tag: "edge"})
+	await := func(want ...Instance) {
+		t.Helper()
+		labtest.Eventually(t, "the catalog's news", func() bool {
+			got, err := watcher.Next(patient(t))
+			t.Logf("%+v, %v", got, err)
+			return err == nil && slices.Equal(got, want)
+		})
+	}
+	await()
+	labtest.Must(t,
+		agent.ServiceRegister(&capi.AgentServiceRegistration{ID: "untagged", Name: "web"}),
+		agent.ServiceRegister(&capi.AgentServiceRegistration{
+			Name: "web", Tags: []string{"edge"}, Address: "198.51.100.11", Weights: &capi.AgentWeights{Passing: 5, Warning: 2},
+			Check: &capi.AgentServiceCheck{CheckID: "ttl", TTL: "1h"},
+		}))
+	await(Instance{"server", "198.51.100.11", 5, Unchecked, "Consul's check ttl is critical"})
+	labtest.Must(t, agent.UpdateTTL("ttl", "slow", capi.HealthWarning))
+	await(Instance{"server", "198.51.100.11", 2, Passing, ""})
+	labtest.Must(t, agent.EnableNodeMaintenance("new disks"))
+	await(Instance{"server", "198.51.100.11", 0, Passing, ""})
+	labtest.Must(t, agent.DisableNodeMaintenance())
+	labtest.Must(t, agent.UpdateTTL("ttl", "refused", capi.HealthCritical))
+	await(Instance{"server", "198.51.100.11", 5, Critical, "Consul's check ttl is critical"})
+	labtest.Must(t, agent.UpdateTTL("ttl", "", capi.HealthPassing),
+		agent.CheckRegister(&capi.AgentCheckRegistration{Name: "disk", AgentServiceCheck: capi.AgentServiceCheck{TTL: "1h", Status: capi.HealthPassing}}),
+		agent.UpdateTTL("disk", "full", capi.HealthCritical))
+	await(Instance{"server", "198.51.100.11", 5, Critical, "Consul's check disk is critical"})
+}
