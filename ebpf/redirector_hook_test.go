@@ -11,6 +11,7 @@ import (
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/btf"
 	"github.com/google/go-cmp/cmp"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -103,6 +104,8 @@ func TestRedirectorWritesOnlyChangesAndRepairsDrift(t *testing.T) {
 	t.Parallel()
 	s := newHopSite(t)
 	serveWeb(t, s.a)
+	// Were another test to load conntrack meanwhile, the program would rightly be replaced.
+	s.a.run(t, "iptables -A INPUT -m conntrack --ctstate NEW")
 	s.steer(t, tunnelKind{}, s.a)
 	c, program, before := s.connect(t, false, s.a), s.a.filter(t, "eth0").Id, s.a.stats(t)
 	s.steer(t, tunnelKind{}, s.a)
@@ -227,4 +230,25 @@ func TestRedirectorRefusesBadStateAndKeepsWorking(t *testing.T) {
 		}
 		expectEcho(t, c)
 	}
+}
+
+func TestRedirectorTakesUpConntrackWhenItAppears(t *testing.T) {
+	t.Parallel()
+	s := newHopSite(t)
+	serveWeb(t, s.a, s.b)
+	s.steer(t, tunnelKind{}, s.a)
+	old := s.connect(t, false, s.a)
+	s.steer(t, tunnelKind{}, s.b, s.a)
+
+	// Put in the program that a host without conntrack gets.
+	p := s.b.redirector.running
+	labtest.Must(t, p.program.Close(), p.load(&s.b.cfg, btf.NewCache(), false))
+	_, err := newIngressHook(s.b.Netlink, s.b.cfg.StateDir).ensure(s.b.link(t, "eth0"), p.program, 0)
+	labtest.Must(t, err)
+	p.sawConntrack = false
+	expectEcho(t, old)
+
+	addPod(t, s.b)
+	s.steer(t, tunnelKind{}, s.b, s.a)
+	s.connect(t, false, s.b)
 }

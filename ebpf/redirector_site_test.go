@@ -276,7 +276,17 @@ func expectEcho(t testing.TB, c net.Conn) {
 	expectText(t, c, "still there?")
 }
 
-func isReset(err error) bool { return errors.Is(err, unix.ECONNRESET) }
+// expectReset allows for a delayed acknowledgement, which may draw the reset before the write does.
+func expectReset(t *testing.T, c net.Conn) {
+	t.Helper()
+	_, err := io.WriteString(c, "anyone?")
+	if err == nil {
+		_, err = c.Read(make([]byte, 1))
+	}
+	if !errors.Is(err, unix.ECONNRESET) {
+		t.Errorf("got %v, want a reset", err)
+	}
+}
 
 // inEachTunnel runs a subtest for each kind of tunnel and inner family.
 func inEachTunnel(t *testing.T, f func(t *testing.T, kind tunnelKind, v6 bool)) {

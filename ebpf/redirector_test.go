@@ -3,7 +3,6 @@ package ebpf
 import (
 	"bytes"
 	"encoding/binary"
-	"io"
 	"net"
 	"net/netip"
 	"strings"
@@ -80,13 +79,9 @@ func strayPacketHopsOnce(t *testing.T, s *hopSite) {
 	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
 		s.steer(t, kind, s.c)
 		c := s.connect(t, v6, s.c)
-		s.steer(t, kind, s.b, s.a)
 		before := s.a.stats(t)
-		_, err := io.WriteString(c, "anyone?")
-		labtest.Must(t, err)
-		if _, err := c.Read(make([]byte, 1)); !isReset(err) {
-			t.Errorf("read: %v, want a reset", err)
-		}
+		s.steer(t, kind, s.b, s.a)
+		expectReset(t, c)
 		if after := s.a.stats(t); after.SecondHops["web"] != before.SecondHops["web"] || after.Services["web"] == before.Services["web"] {
 			t.Errorf("the second hop did not keep the packet: %+v", after)
 		}
@@ -119,11 +114,7 @@ func TestRedirectorWithoutSecondHopBreaksConnections(t *testing.T) {
 		s.steer(t, kind, s.a)
 		old := s.connect(t, v6, s.a)
 		s.steer(t, kind, s.b, s.a)
-		_, err := io.WriteString(old, "anyone?")
-		labtest.Must(t, err)
-		if _, err := old.Read(make([]byte, 1)); !isReset(err) {
-			t.Errorf("read: %v, want a reset", err)
-		}
+		expectReset(t, old)
 	})
 }
 
@@ -155,7 +146,7 @@ func errorFollowsFlow(t *testing.T, s *hopSite) {
 	serveWeb(t, s.a)
 	mtu := hopMTU - 100
 	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
-		toA, sent := s.configure(t, kind, s.a), make(chan *layers.TCP, 100)
+		toA, sent := s.configure(t, kind, s.a), make(chan *layers.TCP, 10_000)
 		s.setBalancer(func(packet []byte) {
 			offer(sent, tcpOf(packet))
 			toA(packet)

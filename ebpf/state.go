@@ -54,7 +54,7 @@ type Service struct {
 	Backends []Backend
 	// Current holds an index into Backends, or NoBackend, for each bucket: MaglevBuckets of them, or a power of two
 	// for an Adaptive table. When it is empty, a Balancer drops the service's packets as having no backend. A
-	// Redirector needs it only with FOU and Previous.
+	// Redirector needs it only with Previous, and FOU or a Maglev table.
 	//
 	// Neither column may be changed after Apply, which takes the same slice for the same content.
 	Current []uint16

@@ -51,8 +51,8 @@ func (b *Backend) Apply(ctx context.Context, want *Desired) {
 		svc := &want.Services[i]
 		if slices.ContainsFunc(svc.Backends, func(backend snapshot.Backend) bool { return backend.Name == b.name }) {
 			received := ebpfService(svc)
-			// GUE names the second hop, so the table is of use only with FOU.
-			if svc.Encap == site.FOU && (svc.Slots != nil || len(svc.Previous) > 0) {
+			// GUE names the second hop, so the table is of use only with FOU, which IPVS sends for any maglev service.
+			if len(svc.Previous) > 0 || (svc.Slots != nil && svc.Encap == site.FOU) {
 				received.Current, received.Previous = columns.columns(svc, b.columns)
 			}
 			services = append(services, received)

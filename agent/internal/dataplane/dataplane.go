@@ -98,6 +98,7 @@ func (c *Counters) addEBPF(stats ebpf.Stats, err error) {
 	maps.Copy(c.Drops, stats.Drops)
 	c.Rules = stats.Rules
 	c.Drift["ebpf"] = stats.Repairs
+	c.Problems = append(c.Problems, stats.Warnings...)
 	for _, i := range stats.Interfaces {
 		if i.Fallback != "" {
 			c.Problems = append(c.Problems, fmt.Sprintf("XDP runs in the slower generic mode on %s: %s", i.Name, i.Fallback))
