@@ -1,0 +1,94 @@
+package controlplane
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"testing"
+
+	"fairlead/internal/api"
+	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
+)
+
+func TestUndrainLiftsOnlyItsOwnReason(t *testing.T) {
+	c := startLone(t, webWith("abc"))
+	c.drain(api.DrainRequest{Host: "a", Reason: "disk"})
+	c.drain(api.DrainRequest{Host: "198.51.100.97", Reason: "kernel"})
+	c.restart()
+	for _, step := range []struct{ reason, serving string }{{"", "bc"}, {"kernel", "bc"}, {"disk", "abc"}} {
+		result, err := c.Undrain(t.Context(), &api.DrainRequest{Host: "a", Reason: step.reason})
+		labtest.Must(t, err)
+		if result.Changed != (step.reason != "") || c.serving() != step.serving {
+			t.Errorf("after undrain for %q: %+v, and %q serve", step.reason, result, c.serving())
+		}
+	}
+}
+
+func TestDrainRefusesSlipsAndTheLastCapacity(t *testing.T) {
+	c := startLone(t, webWith("ab"))
+	c.report("lb1", site.Balancer, announcing)
+	c.drain(api.DrainRequest{Host: "a"})
+	for name, want := range map[string]struct {
+		request api.DrainRequest
+		code    int
+	}{
+		"unknown host":    {api.DrainRequest{Host: "z"}, http.StatusNotFound},
+		"unknown service": {api.DrainRequest{Host: "b", Service: "wbe"}, http.StatusNotFound},
+		"wrong role":      {api.DrainRequest{Host: "b", Role: site.Balancer}, http.StatusNotFound},
+		"last backend":    {api.DrainRequest{Host: "b"}, api.StatusRefused},
+		"last balancer":   {api.DrainRequest{Host: "lb1"}, api.StatusRefused},
+	} {
+		if _, err := c.Drain(t.Context(), &want.request); !api.HasCode(err, want.code) {
+			t.Errorf("%s: error %v, want code %d", name, err, want.code)
+		}
+	}
+	if result := c.drain(api.DrainRequest{Host: "lb1", Force: true}); len(c.status().Drains) != 2 || result.Drains[0].Done {
+		t.Errorf("a forced drain of a balancer that still announces: %+v", result)
+	}
+	if c.report("lb1", site.Balancer); !c.status().Drains[1].Done {
+		t.Error("the drain goes on after the balancer has withdrawn")
+	}
+}
+
+func TestChangesWaitForASilentAgentEvenAcrossARestart(t *testing.T) {
+	c := startLone(t, webWith("ab"))
+	all := func() bool {
+		c.report("a", site.Backend)
+		c.report("b", site.Backend)
+		progress, err := c.Progress(t.Context())
+		return err == nil && slices.Equal(progress.Behind, []string{"lb1"})
+	}
+	all()
+	c.report("lb1", site.Balancer)
+	c.drain(api.DrainRequest{Host: "a"})
+	c.restart()
+	labtest.Eventually(t, "a wait for lb1 alone", all)
+	if c.serving() != "ab" {
+		t.Fatal("buckets were swapped before every balancer had them prepared")
+	}
+
+	c.write("conductor.yaml", "services: services.yaml\nstate: state\nagent_timeout: 1s\n")
+	c.reload <- struct{}{}
+	labtest.Eventually(t, "the swap, and a warning", func() bool {
+		all()
+		return c.serving() == "b" && c.warned("lb1 has been silent")
+	})
+}
+
+func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
+	more := "- {name: %s, addresses: %s, ports: 53, health: none, backends: {name: a, address: 198.51.100.97}}\n"
+	c := startLone(t, webWith("ab")+fmt.Sprintf(more, "dns", "192.0.2.10")+fmt.Sprintf(more, "mail", "192.0.2.11"))
+	if _, err := c.Stage(t.Context(), &api.StageRequest{Service: "web", Stage: site.Canary}); !api.HasCode(err, http.StatusBadRequest) {
+		t.Errorf("canary on no balancer: %v", err)
+	}
+	c.report("lb1", site.Balancer)
+	_, err := c.Stage(t.Context(), &api.StageRequest{Service: "web", Stage: site.Canary, Canary: []string{"lb1"}})
+	labtest.Must(t, err)
+	c.restart()
+	for _, svc := range c.snapshot().Services {
+		if !svc.AnnouncedBy("lb1") || svc.AnnouncedBy("lb2") != (svc.Name == "mail") {
+			t.Errorf("%s is at stage %s on %v", svc.Name, svc.Stage, svc.Canary)
+		}
+	}
+}
