@@ -43,7 +43,8 @@ func newSite(t testing.TB, options lab.Options) *testSite {
 	if guest.Inside() {
 		agent["repair_interval"] = "3s" // a pass on IPVS runs iptables, which is slow to emulate
 	}
-	conductor := lab.Keys{"agent_timeout": "60s"}
+	// Every host of a lab has the same processors, so their load says nothing.
+	conductor := lab.Keys{"agent_timeout": "60s", "load_interval": "24h"}
 	maps.Copy(agent, options.AgentKeys)
 	maps.Copy(conductor, options.ConductorKeys)
 	options.AgentKeys, options.ConductorKeys = agent, conductor
