@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"testing"
 
 	"fairlead/internal/lab/labtest"
@@ -30,16 +29,16 @@ func benchService(kind Table) Service {
 	return s
 }
 
-// manyServices returns 1,000 maglev services with FOU, each with two /24 prefixes scattered over 32.0.0.0/4, and a
-// table of its own over 100 backends.
-func manyServices() (services []Service, prefixes []netip.Prefix) {
+// manyServices returns 1,000 maglev services with FOU, each with two /24 prefixes scattered over 32.0.0.0/4.
+// They have so many different tables among them, each over so many backends.
+func manyServices(tables, backends int) (services []Service, prefixes []netip.Prefix) {
 	for i := range uint32(2000) {
 		at := i * 2654435761 % (1 << 20)
 		prefixes = append(prefixes, netip.PrefixFrom(netip.AddrFrom4([4]byte{32 | byte(at>>16), byte(at >> 8), byte(at), 0}), 24))
 	}
 	for i := range 1000 {
 		s := rigService(fmt.Sprint("service", i))
-		s.Addresses, s.Backends, s.Current = prefixes[2*i:2*i+2], rigBackends(100), randomColumn(uint64(i), MaglevBuckets, 100)
+		s.Addresses, s.Backends, s.Current = prefixes[2*i:2*i+2], rigBackends(backends), randomColumn(uint64(i%tables), MaglevBuckets, backends)
 		services = append(services, s)
 	}
 	return services, prefixes
@@ -66,12 +65,11 @@ func balancerCases(b *testing.B) []costCase {
 		address[15] = byte(i)
 		outer6.Backends[i].Address = netip.AddrFrom16(address)
 	}
-	many, prefixes := manyServices()
-	shared := slices.Clone(many)
-	for i := range shared {
-		shared[i].Current = many[i%10].Current
+	many := func(tables, backends int) costCase {
+		services, prefixes := manyServices(tables, backends)
+		return balancerCase(b, fmt.Sprintf("1000-services-%d-tables-of-%d", tables, backends), rigState(services...),
+			costTraffic{vip: rigVIP4, flows: 1 << 20, prefixes: prefixes}, "maglev-fou")
 	}
-	spread := costTraffic{vip: rigVIP4, flows: 1 << 20, prefixes: prefixes}
 
 	other := balancerCase(b, "non-vip", rigState(maglev), costTraffic{vip: netip.AddrPortFrom(rigHost4, 22), flows: 1 << 20})
 	other.action, other.handled = actionPass, nil
@@ -80,8 +78,7 @@ func balancerCases(b *testing.B) []costCase {
 		balancerCase(b, "adaptive", rigState(adaptive), traffic4),
 		balancerCase(b, "syn-flood", rigState(maglev), costTraffic{vip: rigVIP4, flows: 1 << 28, syn: true}, "maglev"),
 		balancerCase(b, "maglev-fou", rigState(fou), traffic4),
-		balancerCase(b, "1000-services", rigState(many...), spread, "maglev-fou"),
-		balancerCase(b, "1000-services-10-tables", rigState(shared...), spread, "maglev-fou"),
+		many(10, 100), many(100, 100), many(1000, 4), many(1000, 16), many(1000, 100),
 		balancerCase(b, "maglev-6in4", rigState(maglev), traffic6, "maglev"),
 		balancerCase(b, "adaptive-6in4", rigState(adaptive), traffic6, "adaptive"),
 		balancerCase(b, "maglev-6in6", rigState(outer6), traffic6, "maglev"),
@@ -98,7 +95,7 @@ func BenchmarkPacket(b *testing.B) {
 // BenchmarkBackendChange reports what it takes to put a new table for one of 1,000 services into the kernel.
 func BenchmarkBackendChange(b *testing.B) {
 	r := newXDPRig(b, 1500)
-	services, _ := manyServices()
+	services, _ := manyServices(1000, 100)
 	r.apply(rigState(services...))
 	b.ReportAllocs()
 	for seed := uint64(len(services)); b.Loop(); seed++ {

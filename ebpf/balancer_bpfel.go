@@ -118,10 +118,12 @@ type balancerHeader struct {
 type balancerImageLimit uint32
 
 const (
-	balancerImageLimitIMAGE_SLACK balancerImageLimit = 128
-	balancerImageLimitTRIE_NODE   balancerImageLimit = 16
-	balancerImageLimitPORT_DEPTH  balancerImageLimit = 12
-	balancerImageLimitNO_BACKEND  balancerImageLimit = 65535
+	balancerImageLimitIMAGE_SLACK     balancerImageLimit = 128
+	balancerImageLimitTRIE_NODE       balancerImageLimit = 16
+	balancerImageLimitPORT_DEPTH      balancerImageLimit = 12
+	balancerImageLimitNO_BACKEND      balancerImageLimit = 65535
+	balancerImageLimitPALETTE_SIZE    balancerImageLimit = 16
+	balancerImageLimitCODE_BITS_SHIFT balancerImageLimit = 12
 )
 
 type balancerLimit uint32

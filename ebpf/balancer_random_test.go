@@ -73,8 +73,10 @@ func randomBalancerState(random *rand.Rand) State {
 			if random.IntN(10) == 0 {
 				continue
 			}
+			// Few kinds of bucket make a packed table.
+			slots := []uint16{0, 1, NoBackend, 2, 3, 4, 5, 6, 7}[:1+random.IntN(9)]
 			for range buckets {
-				*column = append(*column, pickFrom[uint16](random, 0, 1, 2, 3, 4, 5, 6, 7, NoBackend))
+				*column = append(*column, pickFrom(random, slots...))
 			}
 		}
 		state.Services = append(state.Services, s)

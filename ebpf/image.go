@@ -1,7 +1,6 @@
 package ebpf
 
 import (
-	"bytes"
 	"encoding/binary"
 	"hash/maphash"
 	"net/netip"
@@ -17,9 +16,11 @@ const cacheLine = 64
 type image struct {
 	bytes []byte
 	// tables holds offsets by the hash of their content, so that services with the same backends share cache lines.
-	tables  map[uint64]uint32
-	seed    maphash.Seed
-	scratch []byte
+	tables map[uint64]uint32
+	seed   maphash.Seed
+	// pairs and table are addTable's scratch space.
+	pairs []uint32
+	table []byte
 }
 
 // newImage returns an image that starts with room for the program's header, so that offset 0 can mean "none".
@@ -50,35 +51,6 @@ func (m *image) add(data []byte) uint32 {
 
 // put overwrites what is at offset.
 func (m *image) put(offset uint32, data []byte) { copy(m.bytes[offset:], data) }
-
-// addTable adds a service's columns, with index[i] in place of backend i, and returns the table's offset. A previous
-// backend that is also the current one is left out.
-func (m *image) addTable(current, previous, index []uint16) uint32 {
-	translate := func(backend uint16) uint16 {
-		if backend == NoBackend {
-			return NoBackend
-		}
-		return index[backend]
-	}
-	table := m.scratch[:0]
-	for bucket, backend := range current {
-		table = binary.LittleEndian.AppendUint16(table, translate(backend))
-		if len(previous) > 0 {
-			second := translate(previous[bucket])
-			if second == translate(backend) {
-				second = NoBackend
-			}
-			table = binary.LittleEndian.AppendUint16(table, second)
-		}
-	}
-	m.scratch = table
-	sum := maphash.Bytes(m.seed, table)
-	if offset, ok := m.tables[sum]; ok && bytes.HasPrefix(m.bytes[offset:], table) {
-		return offset
-	}
-	m.tables[sum] = m.add(table)
-	return m.tables[sum]
-}
 
 // leaf is a prefix and the value, of up to 96 bytes, that trie_find returns for it.
 type leaf struct {

@@ -149,7 +149,9 @@ func (m *image) serviceRecord(s *Service, index []uint16) balancerService {
 	set(balancerServiceFlagSERVICE_NO_TABLE, len(s.Current) == 0)
 	if len(s.Current) > 0 {
 		set(balancerServiceFlagSERVICE_TWO_SLOTS, len(previous) > 0)
-		record.Table, record.BucketMask = m.addTable(s.Current, previous, index), uint32(len(s.Current)-1)
+		offset, codeBits := m.addTable(s.Current, previous, index)
+		record.Table, record.BucketMask = offset, uint32(len(s.Current)-1)
+		record.Flags |= uint16(codeBits) << balancerImageLimitCODE_BITS_SHIFT
 	}
 	return record
 }

@@ -10,6 +10,8 @@ enum image_limit {
 	TRIE_NODE = 16,      // set in a reference to a node, whose low four bits are the key byte that indexes it
 	PORT_DEPTH = 12,     // levels of a VIP's tree of port ranges
 	NO_BACKEND = 0xffff, // an empty slot
+	PALETTE_SIZE = 16,   // the most kinds of bucket in a packed table
+	CODE_BITS_SHIFT = 12, // a service's flags end with the bits per bucket of its packed table, or 0
 };
 
 // image_mask is the image's capacity, a power of two, less one.
@@ -91,7 +93,7 @@ enum service_flag {
 struct service {
 	u32 first, last; // protocol << 16 | port
 	u32 below, above;
-	u32 table;       // per bucket, the u16 index of the current backend and, with SERVICE_TWO_SLOTS, of the previous
+	u32 table;       // unless packed, each bucket's u16 current backend and, with SERVICE_TWO_SLOTS, its previous
 	u32 bucket_mask; // of an adaptive table
 	u32 detail;      // each program's own
 	u16 counter;
@@ -120,8 +122,18 @@ INLINE const struct service *service_find(const void *image, const struct servic
 }
 
 // service_slots returns a bucket's current backend in the low half, and its previous one in the high half.
+//
+// A table with few kinds of bucket is packed: a palette of those kinds, then a code of a few bits for each bucket.
+// With many services, the cost of a packet is mostly whether its table is in the cache.
 INLINE u32 service_slots(const void *image, const struct service *service, u32 bucket)
 {
+	const u32 code_bits = service->flags >> CODE_BITS_SHIFT;
+
+	if (code_bits) {
+		const u32 bit = bucket * code_bits;
+		const u32 codes = *(u16 *)image_at(image, service->table + 4 * PALETTE_SIZE + bit / 8) >> bit % 8;
+		return *(u32 *)image_at(image, service->table + 4 * (codes & ((1 << code_bits) - 1)));
+	}
 	if (service->flags & SERVICE_TWO_SLOTS)
 		return *(u32 *)image_at(image, service->table + 4 * bucket);
 	if (unlikely(service->flags & SERVICE_NO_TABLE))

@@ -1,0 +1,92 @@
+package ebpf
+
+import (
+	"bytes"
+	"encoding/binary"
+	"hash/maphash"
+	"math/bits"
+	"slices"
+)
+
+// addTable adds a service's columns as service_slots reads them, with index[i] in place of backend i. codeBits is 0
+// for a table that is not packed.
+func (m *image) addTable(current, previous, index []uint16) (offset uint32, codeBits int) {
+	m.pairs = appendPairs(m.pairs[:0], current, previous, index)
+	if m.table, codeBits = appendPacked(m.table[:0], m.pairs); codeBits == 0 {
+		m.table = appendPlain(m.table[:0], m.pairs, len(previous) > 0)
+	}
+	sum := maphash.Bytes(m.seed, m.table)
+	if offset, ok := m.tables[sum]; !ok || !bytes.HasPrefix(m.bytes[offset:], m.table) {
+		m.tables[sum] = m.add(m.table)
+	}
+	return m.tables[sum], codeBits
+}
+
+// appendPairs appends each bucket's slots. A previous backend that is also the current one is left out.
+func appendPairs(pairs []uint32, current, previous, index []uint16) []uint32 {
+	translate := func(backend uint16) uint32 {
+		if backend == NoBackend {
+			return NoBackend
+		}
+		return uint32(index[backend])
+	}
+	for bucket, backend := range current {
+		first, second := translate(backend), uint32(NoBackend)
+		if len(previous) > 0 && translate(previous[bucket]) != first {
+			second = translate(previous[bucket])
+		}
+		pairs = append(pairs, second<<16|first)
+	}
+	return pairs
+}
+
+func appendPlain(table []byte, pairs []uint32, twoSlots bool) []byte {
+	for _, pair := range pairs {
+		if twoSlots {
+			table = binary.LittleEndian.AppendUint32(table, pair)
+		} else {
+			table = binary.LittleEndian.AppendUint16(table, uint16(pair))
+		}
+	}
+	return table
+}
+
+// appendPacked appends nothing, and returns 0 bits, if there are more kinds of pair than a palette holds.
+func appendPacked(table []byte, pairs []uint32) (_ []byte, codeBits int) {
+	var palette [balancerImageLimitPALETTE_SIZE]uint32
+	palette[0] = pairs[0]
+	kinds := 1
+	// A search for every bucket would double the time that a change to a large site takes.
+	var guesses [256]uint8
+	codeOf := func(pair uint32) int {
+		guess := &guesses[pair*2654435761>>24]
+		if palette[*guess] != pair {
+			code := slices.Index(palette[:kinds], pair)
+			if code < 0 {
+				return code
+			}
+			*guess = uint8(code)
+		}
+		return int(*guess)
+	}
+	for _, pair := range pairs {
+		if codeOf(pair) < 0 {
+			if kinds == len(palette) {
+				return table, 0
+			}
+			palette[kinds] = pair
+			kinds++
+		}
+	}
+
+	codeBits = max(1, bits.Len(uint(kinds-1)))
+	table = append(table, encode(palette)...)
+	for group := range slices.Chunk(pairs, 8) {
+		var codes uint32
+		for i, pair := range group {
+			codes |= uint32(codeOf(pair)) << (i * codeBits)
+		}
+		table = binary.LittleEndian.AppendUint32(table, codes)[:len(table)+codeBits]
+	}
+	return table, codeBits
+}
