@@ -83,6 +83,17 @@ func (a *attacher) occupant(link netlink.Link) (*cilium.Program, error) {
 	return program, nil
 }
 
+// checkFree returns a *foreignError if another's program is on one of the interfaces.
+func (a *attacher) checkFree(interfaces []netlink.Link) error {
+	for _, link := range interfaces {
+		program, err := a.occupant(link)
+		if err = errors.Join(err, program.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // swap replaces old with program in one step, and fails if the hook holds something else. Either may be nil.
 func (a *attacher) swap(link netlink.Link, mode Mode, old, program *cilium.Program) error {
 	fd := func(p *cilium.Program) []byte {
@@ -165,8 +176,7 @@ func (a *attacher) move(link netlink.Link, from Mode, old *cilium.Program, to Mo
 // detach removes our program from every interface but those in keep, and returns how many had it.
 func (a *attacher) detach(l *links, keep []netlink.Link) (removed int, err error) {
 	for _, link := range l.all {
-		// A bond's ports show its program, and lose it with the bond.
-		if master := l.all[link.Attrs().MasterIndex]; slices.Contains(keep, link) || (master != nil && hookOf(master) != hook{}) {
+		if slices.Contains(keep, link) {
 			continue
 		}
 		program, problem := a.occupant(link)

@@ -119,10 +119,8 @@ func (r *xdpRig) apply(want State) {
 	r.tb.Helper()
 	labtest.Eventually(r.tb, "the router's MAC address", func() bool {
 		err := r.Apply(r.tb.Context(), want)
-		for _, backend := range r.stats().Backends {
-			if strings.Contains(backend.Unreachable, "does not answer") {
-				return false
-			}
+		if strings.Contains(fmt.Sprint(err, r.stats().Backends), "does not answer") {
+			return false
 		}
 		labtest.Must(r.tb, err)
 		return true

@@ -108,7 +108,11 @@ func (b *Balancer) install(old, next *running, links *links) error {
 	}
 	p, front := old.program, b.wantedFront(next.counters)
 	if p == nil || p.front != front || features&^p.features != 0 || !p.slot.fits(next.image) || next.counters != old.counters || next.operator != old.operator {
-		var err error
+		// Loading is slow, and a caller tries again for as long as the hook is taken.
+		err := b.attacher.checkFree(links.listed)
+		if err != nil {
+			return err
+		}
 		spec := programSpec{name: b.attacher.name, features: features, counters: next.counters, front: front, operator: next.operator}
 		if next.program, err = loadProgram(spec, next.image); err != nil {
 			return err

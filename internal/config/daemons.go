@@ -31,6 +31,8 @@ type Agent struct {
 	Iptables IptablesFlavour
 	// XDPMode is how the XDP program is attached.
 	XDPMode XDPMode
+	// XDPProgram is the path of a pinned XDP program that runs before the balancer, or empty.
+	XDPProgram string
 	// RepairInterval is how often the kernel is compared with the snapshot.
 	RepairInterval time.Duration
 	// Linger is how long a withdrawn VIP is still forwarded.

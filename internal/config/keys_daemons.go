@@ -42,6 +42,8 @@ var agentFile = object[Agent]{
 			"the flavour of iptables").or("auto"),
 		field("xdp_mode", choice([]XDPMode{"auto", "native", "generic"}), func(a *Agent) *XDPMode { return &a.XDPMode },
 			"how the XDP program is attached").or("auto"),
+		field("xdp_program", pathKind, func(a *Agent) *string { return &a.XDPProgram },
+			"a pinned XDP program to run between the drop filter and the balancer"),
 		field("repair_interval", duration(10*time.Millisecond, 24*time.Hour), func(a *Agent) *time.Duration { return &a.RepairInterval },
 			"how often the kernel is compared with the snapshot").or("5s"),
 		field("linger", duration(0, time.Hour), func(a *Agent) *time.Duration { return &a.Linger },

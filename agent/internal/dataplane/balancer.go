@@ -61,6 +61,7 @@ func NewBalancer(cfg *config.Agent, log *slog.Logger) (*Balancer, error) {
 	if slices.Contains(cfg.Engines, site.XDP) {
 		b.xdp, b.lacks[site.XDP] = ebpf.NewBalancer(ebpf.BalancerConfig{
 			Interfaces: cfg.Interfaces, Sources: cfg.Addresses, StateDir: cfg.State, Mode: ebpf.Mode(cfg.XDPMode), Logger: log,
+			Program: cfg.XDPProgram,
 		})
 	}
 	if err := place(&site.Frontend{Engine: site.IPVS}, b.lacks).Err; err != nil {

@@ -1,0 +1,120 @@
+package ebpf
+
+import (
+	"bytes"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/netns"
+)
+
+func TestGuestBalancerAgreesWithModel(t *testing.T) {
+	guest.Need(t)
+	checkAgainstModel(t, 1, 4000)
+}
+
+func TestGuestBalancerForwardsJumboFrames(t *testing.T) {
+	guest.Need(t)
+	checkJumboFrames(t)
+}
+
+func TestGuestOperatorsProgram(t *testing.T) {
+	guest.Need(t)
+	labtest.Isolate(t, checkOperatorProgram)
+}
+
+func (r *xdpRig) addVLAN(n *netns.Namespace, name, parent string, id int) {
+	r.tb.Helper()
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.ParentIndex = name, r.link(n, parent).Attrs().Index
+	labtest.Must(r.tb, n.Netlink.LinkAdd(&netlink.Vlan{LinkAttrs: attrs, VlanId: id}), n.SetUp(name, true))
+}
+
+func TestGuestBalancerTagsForAVLANOnABond(t *testing.T) {
+	guest.Need(t)
+	r := newBareRig(t, 1500)
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.HardwareAddr = "bond0", rigHostMAC
+	bond := netlink.NewLinkBond(attrs)
+	bond.Mode = netlink.BOND_MODE_ACTIVE_BACKUP
+	labtest.Must(t, r.host.Netlink.LinkAdd(bond), r.host.SetUp("eth0", false),
+		r.host.Netlink.LinkSetMaster(r.link(r.host, "eth0"), r.link(r.host, "bond0")), r.host.SetUp("bond0", true))
+	r.addVLAN(r.host, "vlan7", "bond0", 7)
+	r.addVLAN(r.router, "vlan7", "eth0", 7)
+	r.addVLAN(r.router, "vlan8", "eth0", 8)
+	r.address("vlan7", "vlan7")
+	state := rigState(rigService("web", rigA4))
+	// The router's VLAN device gets only what has its tag, and no other tag.
+	vlan7, vlan8, untagged := newFrameTap(t, r.router, "vlan7"), newFrameTap(t, r.router, "vlan8"), newFrameTap(t, r.router, "eth0")
+	rightlyTagged := func(out tunnelled) bool { return out.vlan == 0 && sentTo(rigRouterMAC)(out) }
+	start := func(device string, mode Mode) {
+		labtest.Must(t, r.host.Do(func() error { return Remove(r.config.StateDir) }))
+		r.config.Interfaces, r.config.Mode = []string{device}, mode
+		r.restart()
+	}
+
+	start("eth0", ModeAuto)
+	r.expectFailure(state, "eth0 is a port of bond bond0")
+
+	start("bond0", ModeAuto)
+	r.apply(state)
+	if got := r.stats().Interfaces; len(got) != 1 || got[0].Mode != ModeNative {
+		t.Errorf("attached to the bond as %v", got)
+	}
+	for i, flow := range rigFlows {
+		for j, from := range []*frameTap{vlan7, vlan8, untagged} {
+			from.eventually("a tagged tunnel packet", sizedPacket(flow[0], flow[1], 100+10*i+j), vlan7, rightlyTagged)
+		}
+	}
+	checkTagsInFrames(t, r)
+
+	start("bond0", ModeGeneric)
+	labtest.Eventually(t, "generic XDP to refuse the VLAN", func() bool {
+		err := r.Apply(t.Context(), state)
+		return err != nil && strings.Contains(err.Error(), "list vlan7 itself")
+	})
+
+	start("vlan7", ModeAuto)
+	r.apply(state)
+	if got := r.stats().Interfaces; len(got) != 1 || got[0].Mode != ModeGeneric || got[0].Fallback == "" {
+		t.Errorf("attached to the VLAN as %v", got)
+	}
+	vlan7.eventually("a tagged tunnel packet", sizedPacket(rigClient4, rigVIP4, 200), vlan7, rightlyTagged)
+}
+
+// checkTagsInFrames covers cards that, unlike a veth, leave the tag in the frame. It loads every feature at once, which
+// is the most that the verifier is asked.
+func checkTagsInFrames(t *testing.T, r *xdpRig) {
+	web, self, quic, session := rigService("web", rigA4), rigService("self", rigHost4), rigService("quic", rigA6), rigService("session")
+	self.Ports, session.Ports, web.Clients = []PortRange{{1, 1}}, []PortRange{{2, 2}}, []netip.Prefix{netip.PrefixFrom(rigClient4.Addr(), 24)}
+	quic.Protocol, quic.Table, quic.Hash, quic.Current = UDP, Adaptive, HashQUIC, []uint16{0}
+	session.Protocol, session.Table, session.Hash, session.Current, session.Session = UDP, Adaptive, HashSession, nil, Session{0, 4}
+	r.apply(rigState(web, self, quic, session))
+	tag := func(frame []byte) []byte { return slices.Insert(frame, 12, 0x81, 0, 0, 8) }
+
+	for _, c := range []struct {
+		packet []byte
+		action xdpAction
+		vlan   uint16
+	}{
+		{sizedPacket(rigClient4, rigVIP4, 1472), actionTX, 7},
+		{flowPacket(UDP, rigClient6, rigVIP6, make([]byte, 20)), actionTX, 7},
+		{sizedPacket(rigClient6, netip.AddrPortFrom(rigVIP6.Addr(), 1), 100), actionPass, 8},
+	} {
+		action, frame := runXDP(t, r.attached(), tag(fromRouter(c.packet)))
+		if out, err := parseTunnelled(frame); action != c.action || err != nil || out.vlan != c.vlan || !bytes.Equal(out.inner, c.packet) {
+			t.Errorf("got %v and %x, %v; want %v on VLAN %d", action, frame, err, c.action, c.vlan)
+		}
+	}
+	packet := sizedPacket(rigClient4, rigVIP4, 1500)
+	want := tag(etherFrame(rigRouterMAC, rigHostMAC, tooBigPacket(rigVIP4.Addr(), rigClient4.Addr(), 1472, packet[:128])))
+	if action, frame := runXDP(t, r.attached(), tag(fromRouter(packet))); action != actionTX || !bytes.Equal(frame, want) {
+		t.Errorf("got %v and\n%x, want\n%x", action, frame, want)
+	}
+}
