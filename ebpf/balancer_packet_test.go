@@ -114,7 +114,7 @@ func TestBalancerChoosesTheBucketThatLookupDoes(t *testing.T) {
 		for _, flow := range rigFlows {
 			client, ports := flow[0], map[uint16]bool{}
 			for i := range 1000 {
-				client = netip.AddrPortFrom(client.Addr().Next(), uint16(i*7919))
+				client = netip.AddrPortFrom(client.Addr().Next(), uint16(i*7918))
 				bucket := table.Slot(client, site.HashFlow)
 				if kind == Adaptive {
 					bucket = table.KeyedSlot(rigKey, client, site.HashFlow, len(s.Current))
