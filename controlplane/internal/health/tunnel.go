@@ -30,9 +30,9 @@ func entranceOf(encap site.Encap, ports site.TunnelPorts, backend netip.Addr) en
 	case encap == site.GUE:
 		return entrance{encap, ports.GUE}
 	case backend.Is4():
-		return entrance{encap, ports.FOU4}
+		return entrance{site.FOU, ports.FOU4}
 	}
-	return entrance{encap, ports.FOU6}
+	return entrance{site.FOU, ports.FOU6}
 }
 
 // tunnel probes whether a backend decapsulates. The inner packet is UDP from the probe's own socket to a closed port
@@ -46,13 +46,16 @@ type tunnel struct {
 	moved  func()
 	// entrances counts those that are checked.
 	entrances atomic.Int32
-	// answered holds the one map of when each entrance was last found to work. Taking it is the turn to probe.
-	answered chan map[entrance]time.Time
+	// answered holds, for each encapsulation, when it was last found to work. Taking that is the turn to probe.
+	answered map[site.Encap]chan time.Time
 }
 
 func newTunnel(backend netip.Addr, moved func()) *tunnel {
-	t := &tunnel{backend: backend, moved: moved, answered: make(chan map[entrance]time.Time, 1)}
-	t.answered <- map[entrance]time.Time{}
+	t := &tunnel{backend: backend, moved: moved, answered: map[site.Encap]chan time.Time{}}
+	for _, encap := range []site.Encap{site.FOU, site.GUE} {
+		t.answered[encap] = make(chan time.Time, 1)
+		t.answered[encap] <- time.Time{}
+	}
 	if source, err := sourceFor(backend); err == nil { // Otherwise the first probe reports it.
 		t.source.Store(&source)
 	}
@@ -75,14 +78,14 @@ func localOf(conn *net.UDPConn) netip.AddrPort {
 }
 
 func (t *tunnel) probe(ctx context.Context, via entrance) error {
-	var answered map[entrance]time.Time
+	var answered time.Time
 	select {
-	case answered = <-t.answered:
-		defer func() { t.answered <- answered }()
+	case answered = <-t.answered[via.encap]:
+		defer func() { t.answered[via.encap] <- answered }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if time.Since(answered[via]) < time.Duration(t.entrances.Load())*icmpPace {
+	if time.Since(answered) < time.Duration(t.entrances.Load())*icmpPace {
 		return nil
 	}
 	source, err := sourceFor(t.backend)
@@ -92,15 +95,11 @@ func (t *tunnel) probe(ctx context.Context, via entrance) error {
 	if old := t.source.Swap(&source); old == nil || *old != source {
 		t.moved()
 	}
-	if source == t.backend {
-		// Packets to this host itself take the loopback device, where no redirector listens.
-		return nil
-	}
 	sent := time.Now()
 	if err := knock(ctx, source, t.backend, via); err != nil {
 		return err
 	}
-	answered[via] = sent
+	answered = sent
 	return nil
 }
 

@@ -1,18 +1,17 @@
 package health
 
 import (
-	"errors"
 	"net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf"
 	"fairlead/internal/config"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
@@ -56,14 +55,13 @@ func TestTunnelProbeFailsWhereNothingDecapsulates(t *testing.T) {
 	t.Parallel()
 	labtest.Isolate(t, func(t *testing.T) {
 		backend, m := wireBackend(t), newMonitor(t)
-		web := service("web", tunnelOnly, tunneled[0], tunneled[1], probers[0])
+		web := service("web", tunnelOnly, tunneled...)
 		web.Encap = site.GUE
 		m.Set(services(web))
 		if got := m.Probers(); !slices.Equal(got, probers) {
 			t.Errorf("the probers are %v, want %v", got, probers)
 		}
 		awaitBoth(t, m, site.Dead, "gue tunnel port 19523: connection refused")
-		await(t, m, probers[0], site.Up, "")
 
 		sink, err := backend.ListenPacket("udp", ":19523")
 		labtest.Must(t, err)
@@ -106,36 +104,61 @@ func TestGuestTunnelProbeFollowsAStockBackend(t *testing.T) {
 	})
 }
 
+// redirect runs a redirector for the backend at address in the calling thread's namespace.
+func redirect(t *testing.T, address netip.Addr, senders []netip.Addr) error {
+	redirector, err := ebpf.NewRedirector(ebpf.RedirectorConfig{Interfaces: []string{"eth0"}, StateDir: t.TempDir()})
+	if err != nil {
+		return err
+	}
+	t.Cleanup(func() { labtest.Must(t, redirector.Close()) })
+	state := ebpf.State{Ports: ebpf.TunnelPorts(site.DefaultTunnelPorts()), Self: address, Services: []ebpf.Service{{
+		Name: "web", Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.10/32")}, Protocol: ebpf.TCP,
+		Ports: []ebpf.PortRange{{First: 80, Last: 80}}, Backends: []ebpf.Backend{{Address: address}},
+	}}}
+	for _, sender := range senders {
+		state.TunnelSources = append(state.TunnelSources, netip.PrefixFrom(sender, sender.BitLen()))
+	}
+	return redirector.Apply(t.Context(), state)
+}
+
+func TestRedirectorAnswersTunnelProbes(t *testing.T) {
+	for _, address := range slices.Concat(tunneled, probers) {
+		t.Run(address.String(), func(t *testing.T) {
+			t.Parallel()
+			labtest.Isolate(t, func(t *testing.T) {
+				backend, m := wireBackend(t), newMonitor(t)
+				cfg := services(service("web", tunnelOnly, address), service("gue", tunnelOnly, address))
+				cfg.Services[1].Encap = site.GUE
+				m.Set(cfg)
+				await(t, m, address, site.Dead, "connection refused")
+
+				start := func() error { return redirect(t, address, m.Probers()) }
+				if ownHost := slices.Contains(probers, address); ownHost {
+					labtest.Must(t, start())
+				} else {
+					labtest.Must(t, backend.Do(start))
+				}
+				labtest.Eventually(t, "both encapsulations pass", func() bool {
+					return verdictOf(m, address).State == site.Up &&
+						m.Verdicts()[site.Membership{Service: "gue", Backend: address.String()}].State == site.Up
+				})
+			})
+		})
+	}
+}
+
 // A backend sends six ICMP errors at once, and then one a second.
 func TestFastTunnelChecksStayWithinTheICMPLimit(t *testing.T) {
 	t.Parallel()
 	labtest.Isolate(t, func(t *testing.T) {
-		decapsulate(t, wireBackend(t))
+		labtest.Must(t, wireBackend(t).Do(func() error { return redirect(t, tunneled[0], probers) }))
 		through := newTunnel(tunneled[0], func() {})
 		through.entrances.Store(1)
-		check := target{Health: config.Health{Tunnel: true, Timeout: 10 * time.Second}, via: entrance{site.FOU, 5555}}
+		check := target{Health: config.Health{Tunnel: true, Timeout: labtest.Patience}, via: entrance{site.FOU, 5555}}
 		for i := range 20 {
 			if got, err := check.probe(t.Context(), through); err != nil || got.state != site.Up {
 				t.Fatalf("probe %d: %+v, %v", i, got, err)
 			}
 		}
 	})
-}
-
-// decapsulate hands the IPv4 packets inside FOU to the backend's kernel.
-func decapsulate(t *testing.T, backend *netns.Namespace) {
-	outer, err := backend.ListenPacket("udp", ":5555")
-	labtest.Must(t, err)
-	inner, err := backend.ListenPacket("ip4:255", "")
-	labtest.Must(t, err)
-	t.Cleanup(func() { _ = errors.Join(outer.Close(), inner.Close()) })
-	go func() {
-		for packet := make([]byte, 1500); ; {
-			n, _, err := outer.ReadFrom(packet)
-			if err != nil {
-				return
-			}
-			_, _ = inner.WriteTo(packet[:n], &net.IPAddr{IP: tunneled[0].AsSlice()})
-		}
-	}()
 }
