@@ -56,6 +56,7 @@ func newRoot() *cobra.Command {
 		newFilter(),
 		newCapture(),
 		newCheck(),
+		newSchema(),
 		newImport(),
 		newBackendSetup(),
 		newVersion(),

@@ -103,15 +103,11 @@ func (r *Report) checkServices(d *decoder, root *node) {
 // fits counts, for each kind, the top-level keys that belong to it.
 func fits(root *node) map[Kind]int {
 	fit := map[Kind]int{}
-	for kind, keys := range map[Kind][]keyInfo{
-		KindServices:  servicesFile.kind().shape.keys,
-		KindAgent:     agentFile.kind().shape.keys,
-		KindConductor: conductorFile.kind().shape.keys,
-	} {
+	for kind, file := range fileShapes() {
 		for _, p := range root.pairs {
 			// All three have "services": a path in a daemon's file, the services themselves in theirs.
 			misfit := p.key == "services" && (p.value.form == formScalar) == (kind == KindServices)
-			if !misfit && slices.ContainsFunc(keys, func(k keyInfo) bool { return k.name == p.key }) {
+			if !misfit && slices.ContainsFunc(file.keys, func(k keyInfo) bool { return k.name == p.key }) {
 				fit[kind]++
 			}
 		}

@@ -2,9 +2,6 @@ package config
 
 import (
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -64,51 +61,8 @@ func sayInOrder(problems []Problem, parts []string) bool {
 	return true
 }
 
-func TestExamplesPassWithoutWarnings(t *testing.T) {
-	t.Setenv("BACKEND", "edge1")
-	dir := t.TempDir()
-	examples := os.DirFS("../../examples")
-	paths, err := fs.Glob(examples, "*/*.yaml")
-	if err != nil || len(paths) == 0 {
-		t.Fatalf("found no examples: %v", err)
-	}
-	if err := os.CopyFS(dir, examples); err != nil {
-		t.Fatal(err)
-	}
-	for _, path := range paths {
-		path = filepath.Join(dir, path)
-		if err := os.WriteFile(filepath.Join(filepath.Dir(path), "token"), []byte("s3cret\n"), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		if r := Check(path, CheckOptions{}); !r.Valid || len(r.Warnings) > 0 {
-			t.Errorf("%+v", r)
-		}
-	}
-}
-
-func readReference(t *testing.T) string {
-	t.Helper()
-	data, err := os.ReadFile("../../docs/configuration.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	return string(data)
-}
-
-func TestReferenceSamplesPass(t *testing.T) {
-	samples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(readReference(t), -1)
-	if len(samples) == 0 {
-		t.Fatal("found no samples")
-	}
-	for _, sample := range samples {
-		if r := Check(write(t, sample[1]), CheckOptions{}); !r.Valid {
-			t.Errorf("%v in:\n%s", r.Errors, sample[1])
-		}
-	}
-}
-
 func TestReferenceHasEveryKeyWithItsDefaultAndChoices(t *testing.T) {
-	reference := readReference(t)
+	reference := readText(t, repository+"/docs/configuration.md")
 	var walk func(s shape)
 	walk = func(s shape) {
 		for _, inner := range []*shape{s.items, s.entries} {

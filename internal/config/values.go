@@ -60,11 +60,16 @@ func choice[T ~string](words []T) kind[T] {
 	})
 }
 
+var (
+	trueWords  = []string{"true", "yes", "y", "on", "1"}
+	falseWords = []string{"false", "no", "n", "off", "0"}
+)
+
 func parseBool(text string) (bool, error) {
-	switch strings.ToLower(text) {
-	case "true", "yes", "y", "on", "1":
+	switch word := strings.ToLower(text); {
+	case slices.Contains(trueWords, word):
 		return true, nil
-	case "false", "no", "n", "off", "0":
+	case slices.Contains(falseWords, word):
 		return false, nil
 	}
 	return false, errors.New("is neither true nor false")
