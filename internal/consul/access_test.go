@@ -1,9 +1,11 @@
 package consul
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +15,7 @@ import (
 
 	capi "github.com/hashicorp/consul/api"
 
+	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/consul/consultest"
 	"fairlead/internal/lab/labtest"
@@ -35,6 +38,36 @@ func documentedToken(t *testing.T, server *consultest.Agent, name string) site.S
 	token, _, err := server.API.ACL().TokenCreate(&capi.ACLToken{Policies: []*capi.ACLTokenPolicyLink{{Name: name}}}, nil)
 	labtest.Must(t, err)
 	return site.Secret(token.SecretID)
+}
+
+func testRoving(t *testing.T, server *consultest.Agent) {
+	conductor := func(name string) string {
+		s := httptest.NewServer(api.RequireToken(func() site.Secret { return "s3cret" }, api.Handle(func(context.Context, *api.None) (api.Status, error) {
+			return api.Status{Warnings: []string{name}}, nil
+		})))
+		t.Cleanup(s.Close)
+		return s.URL
+	}
+	leaders, _ := connect(t, server)
+	store, proxy := connect(t, server)
+	client, err := store.Conductor("s3cret", config.ClientTLS{})
+	labtest.Must(t, err)
+	defer client.Close()
+	wantAnswer := func(want string) {
+		t.Helper()
+		labtest.Eventually(t, "the answer "+want, func() bool {
+			status, err := client.Status(t.Context())
+			return strings.Contains(fmt.Sprint(status.Warnings, err), want)
+		})
+	}
+	wantAnswer("no conductor is active")
+	first := lead(t, leaders, conductor("first"))
+	wantAnswer("[first]")
+	first.Resign()
+	lead(t, leaders, conductor("second"))
+	wantAnswer("[second]")
+	proxy.Set(consultest.Answer(http.StatusBadGateway, ""))
+	wantAnswer("[second]")
 }
 
 func TestDocumentedPoliciesAreEnoughOverTLS(t *testing.T) {
@@ -69,13 +102,18 @@ func TestDocumentedPoliciesAreEnoughOverTLS(t *testing.T) {
 
 	agentToken := documentedToken(t, server, "agent")
 	conductor, agent := as(documentedToken(t, server, "conductor"), files), as(agentToken, files)
-	term := lead(t, conductor, "http://first")
+	term := lead(t, conductor, "http://127.0.0.1:1")
 	for sequence := range uint64(3) {
 		labtest.Must(t, term.Save(t.Context(), sample(sequence+1, sequence), nil))
 	}
 	follow(t, agent.NewReader(), nil, sample(3, 2))
-	if url, err := agent.Leader(t.Context()); url != "http://first" {
+	if url, err := agent.Leader(t.Context()); url != "http://127.0.0.1:1" {
 		t.Errorf("the agent finds %q, %v", url, err)
+	}
+	secure, err := agent.Conductor("s3cret", files)
+	labtest.Must(t, err)
+	if _, err := secure.Status(t.Context()); !strings.Contains(fmt.Sprint(err), "set up for TLS") {
+		t.Errorf("a client with certificates should refuse a conductor without TLS; got %v", err)
 	}
 	if instances, err := conductor.NewWatcher(config.CatalogQuery{Service: "consul"}).Next(t.Context()); len(instances) != 1 {
 		t.Errorf("the conductor finds %v, %v in the catalog", instances, err)

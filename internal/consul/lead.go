@@ -76,7 +76,7 @@ func (c *Candidate) stand(ctx context.Context, at *cursor, url string) (won bool
 	at.index = 0
 	client.destroy(ctx, c.session)
 	options := new(capi.WriteOptions).WithContext(ctx)
-	// The session is tied to no check, so that it outlives a restart of our Consul agent. Writes are fenced, so a
+	// The session is tied to no check, so that lost gossip alone does not end it. Writes are fenced, so a
 	// successor need not wait out a lock delay; 0 would mean 15 s.
 	entry := &capi.SessionEntry{Name: "fairlead conductor " + url, TTL: client.cfg.SessionTTL.String(), LockDelay: time.Millisecond}
 	session, _, err := client.consul.Session().CreateNoChecks(entry, options)

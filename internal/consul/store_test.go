@@ -40,6 +40,7 @@ func TestStore(t *testing.T) {
 		"only changed tables travel":                     testChangesOnly,
 		"readers see the old snapshot or the new":        testNoMix,
 		"empty answers change nothing and cause no spin": testEmptyAnswers,
+		"requests follow the active conductor":           testRoving,
 		"damage is reported and written over":            testDamage,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -69,6 +70,9 @@ func testHandOver(t *testing.T, server *consultest.Agent) {
 	_, err := candidate(client).Lead(ctx, "http://second")
 	wantError(t, err, context.DeadlineExceeded)
 	wantLeader("http://first")
+	if session, _, err := server.API.Session().Info(first.session, nil); err != nil || len(session.Checks)+len(session.NodeChecks) > 0 {
+		t.Errorf("the session should depend on no check: %+v, %v", session, err)
+	}
 
 	first.Resign()
 	wantLeader("")
