@@ -3,9 +3,22 @@
 // them in TC on a backend.
 //
 // Both work alike. A constructor attaches nothing, and binds the driver to the
-// calling thread's network namespace. Apply loads a program together with
-// complete, frozen tables and swaps it for the running one in a single step, so
-// no packet sees a partial table. Programs are held by the interface, not by the
-// process or a BPF file system: they forward on after Close or a crash, until
-// the next driver replaces them or [Remove] is called.
+// calling thread's network namespace. Apply takes the whole desired [State].
+//
+// No packet sees half a change. A State becomes one frozen image, which Apply
+// swaps for the running one in a single step.
+//
+// A change is quick. A program is loaded, and swapped in together with its
+// image, only by a new driver, or for a State that the running one has no code
+// or no room for. An Apply with nothing to change writes nothing, but restores
+// a program or an image that was taken away.
+//
+// Forwarding outlives the process. Programs are held by the interface, not by a
+// descriptor or a BPF file system, until the next driver with the same StateDir
+// replaces them or [Remove] is called. No other program is ever touched.
+//
+// A Balancer also follows routes and neighbours in the background until Close,
+// so that no packet has to look them up.
+//
+// docs/xdp.md and docs/redirector.md describe the packets and the maps.
 package ebpf

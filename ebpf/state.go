@@ -78,6 +78,12 @@ const NoBackend = 0xffff
 // MaglevBuckets is the size of a Maglev table, which is that of the kernel's mh scheduler.
 const MaglevBuckets = 4093
 
+// These fail to compile if the programs' constants differ from the two above.
+var (
+	_ [balancerImageLimitNO_BACKEND]struct{} = [NoBackend]struct{}{}
+	_ [balancerMaglevMAGLEV_BUCKETS]struct{} = [MaglevBuckets]struct{}{}
+)
+
 // Table is the way in which a packet's hash chooses its bucket.
 type Table uint8
 
