@@ -189,7 +189,7 @@ func TestConductorTakesClientCertificatesForAToken(t *testing.T) {
 	}
 	dir := filepath.Dir(path)
 	pem := dir + "/any.pem"
-	want := &Conductor{Services: dir + "/services.yaml", State: DefaultState, Listen: "198.51.100.1:7470", TLS: ServerTLS{Cert: pem, Key: pem, ClientCA: pem}, AgentTimeout: 30 * time.Second}
+	want := &Conductor{Services: dir + "/services.yaml", State: DefaultState, Listen: "198.51.100.1:7470", TLS: ServerTLS{Cert: pem, Key: pem, ClientCA: pem}, AgentTimeout: 30 * time.Second, Round: 30 * time.Second}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
 	}
@@ -205,7 +205,6 @@ var badConductors = map[string]refusal{
 	"no services":       {"state: /tmp\n", 1, `key "services" is missing`},
 	"agent file":        {plainAgent, 1, "keys of an agent file"},
 	"future kubernetes": {plainConductor + "kubernetes: {adopt: true}", 4, unsupported},
-	"future prometheus": {plainConductor + "prometheus: {}", 4, unsupported},
 }
 
 func TestBadConductorsAreRefusedWithPlaceAndCause(t *testing.T) {
