@@ -142,7 +142,7 @@ func (b *Balancer) install(old, next *running, links *links) error {
 
 func (b *Balancer) attach(old, next *running, links *links) error {
 	// A new array is filled before its entry runs; an array in use changes only once nothing else can fail.
-	inUse := next.operator == nil || next.operator == old.operator
+	inUse := next.operator == nil || next.operator.holds(operatorSlot, next.operator.id)
 	if !inUse {
 		if err := next.operator.link(next.program.resume); err != nil {
 			return err

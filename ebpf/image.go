@@ -43,6 +43,10 @@ func (m *image) add(data []byte) uint32 {
 	if len(data) <= cacheLine/2 {
 		align = cacheLine / 2
 	}
+	if len(m.bytes)+align+len(data) > cap(m.bytes) {
+		// append grows a large slice by a quarter, which would copy an image five times over.
+		m.bytes = slices.Grow(m.bytes, len(m.bytes)+align+len(data))
+	}
 	m.bytes = append(m.bytes, make([]byte, -len(m.bytes)&(align-1))...)
 	offset := len(m.bytes)
 	m.bytes = append(m.bytes, data...)

@@ -71,7 +71,7 @@ func (known neighbours) refresh(h *netlink.Handle, wanted []neighbourKey, patien
 // has just gone, is made again by the next refresh.
 func (known neighbours) update(h *netlink.Handle, key neighbourKey, entry netlink.Neigh) {
 	n := known[key]
-	request := &netlink.Neigh{LinkIndex: key.link, IP: key.address.AsSlice()}
+	request := &netlink.Neigh{LinkIndex: key.link, IP: key.address.AsSlice(), FlagsExt: entry.FlagsExt}
 	n.answers = entry.State&neighbourValid != 0 && len(entry.HardwareAddr) == len(n.mac)
 	if n.answers {
 		n.mac = [6]byte(entry.HardwareAddr)

@@ -84,9 +84,12 @@ func (o *operatorProgram) linked(resume *cilium.Program) bool {
 		return false
 	}
 	id, _ := info.ID()
-	var ids [2]uint32
-	err = errors.Join(o.chain.Lookup(uint32(resumeSlot), &ids[0]), o.chain.Lookup(uint32(operatorSlot), &ids[1]))
-	return err == nil && ids == [2]uint32{uint32(id), uint32(o.id)}
+	return o.holds(resumeSlot, id) && o.holds(operatorSlot, o.id)
+}
+
+func (o *operatorProgram) holds(slot uint32, want cilium.ProgramID) bool {
+	var id uint32
+	return o.chain.Lookup(slot, &id) == nil && cilium.ProgramID(id) == want
 }
 
 // link fills the array, and pins it beside the program: the kernel empties an array that has neither a pin nor an
