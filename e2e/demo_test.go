@@ -3,6 +3,7 @@ package e2e
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/demo"
 	"fairlead/internal/lab/guest"
@@ -30,10 +33,24 @@ type demoRun struct {
 	stderr  bytes.Buffer
 }
 
-func startDemo(t *testing.T, path string, args ...string) *demoRun {
+// terminal is os.Pipe with a pseudo-terminal.
+func terminal() (read, write *os.File, err error) {
+	if read, err = os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0); err != nil {
+		return nil, nil, err
+	}
+	number, err := unix.IoctlGetUint32(int(read.Fd()), unix.TIOCGPTN)
+	if err = errors.Join(err, unix.IoctlSetPointerInt(int(read.Fd()), unix.TIOCSPTLCK, 0)); err == nil {
+		write, err = os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_WRONLY|unix.O_NOCTTY, 0)
+	}
+	return read, write, err
+}
+
+type pipe func() (read, write *os.File, err error)
+
+func startDemo(t *testing.T, output pipe, path string, args ...string) *demoRun {
 	t.Helper()
 	d := &demoRun{t: t, machine: labtest.Namespace(t), temp: t.TempDir()}
-	read, write, err := os.Pipe()
+	read, write, err := output()
 	labtest.Must(t, err)
 	t.Cleanup(func() { _ = read.Close() })
 	cmd := exec.CommandContext(t.Context(), programPath(t), append([]string{"demo"}, args...)...)
@@ -100,28 +117,29 @@ func (d *demoRun) wantSuccess(engines ...site.Engine) {
 func TestDemoBreaksNoConnectionAndNeedsNoOtherProgram(t *testing.T) {
 	t.Parallel()
 	// A longer hold time than the default, since other tests keep the machine busy.
-	startDemo(t, "/nowhere", "--json", "--hold-time", "6s").wantSuccess(site.XDP)
+	startDemo(t, os.Pipe, "/nowhere", "--json", "--hold-time", "6s").wantSuccess(site.XDP)
 }
 
 func TestGuestDemoRunsBothEngines(t *testing.T) {
 	guest.Need(t)
-	startDemo(t, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "9s").wantSuccess(site.IPVS, site.XDP)
+	startDemo(t, os.Pipe, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "9s").wantSuccess(site.IPVS, site.XDP)
 }
 
 func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
 	ctrlC := func(d *demoRun) error { return d.Signal(syscall.SIGINT) }
 	for name, c := range map[string]struct {
+		output    pipe
 		at        string
 		interrupt func(*demoRun) error
 	}{
-		"Ctrl-C while starting": {"1. Start", ctrlC},
-		"Ctrl-C under traffic":  {"$ fairlead drain", ctrlC},
-		"closed terminal":       {"2. Fetch", func(d *demoRun) error { return d.Signal(syscall.SIGHUP) }},
-		"closed pipe":           {"1. Start", func(d *demoRun) error { return d.stdout.Close() }},
+		"Ctrl-C while starting":   {os.Pipe, "1. Start", ctrlC},
+		"Ctrl-C in the live view": {terminal, "120 open", ctrlC},
+		"closed terminal":         {os.Pipe, "2. Fetch", func(d *demoRun) error { return d.Signal(syscall.SIGHUP) }},
+		"closed pipe":             {os.Pipe, "1. Start", func(d *demoRun) error { return d.stdout.Close() }},
 	} {
 		t.Run(name, func(t *testing.T) {
-			d := startDemo(t, "/nowhere", "--hold-time", "60s")
+			d := startDemo(t, c.output, "/nowhere", "--hold-time", "60s")
 			lines := bufio.NewScanner(d.stdout)
 			for !strings.Contains(lines.Text(), c.at) {
 				if !lines.Scan() {
@@ -132,6 +150,7 @@ func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {
 				labtest.Must(t, atLeast("daemons", len(d.daemons()), 7))
 			}
 			labtest.Must(t, c.interrupt(d))
+			_, _ = io.Copy(io.Discard, d.stdout) // a terminal ends with an error
 			labtest.Must(t, contains("its last words", fmt.Sprint(d.end()), "exit status 1", "interrupted"))
 		})
 	}
@@ -140,7 +159,7 @@ func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {
 func TestDemoRefusesBadFlags(t *testing.T) {
 	t.Parallel()
 	for _, flags := range [][]string{{"--engines", "nginx"}, {"--engines", ""}, {"--engines", "xdp,xdp,xdp"}, {"--hold-time", "1s"}} {
-		labtest.Must(t, contains("the refusal", fmt.Sprint(startDemo(t, "/nowhere", flags...).end()), "exit status 2", flags[0]))
+		labtest.Must(t, contains("the refusal", fmt.Sprint(startDemo(t, os.Pipe, "/nowhere", flags...).end()), "exit status 2", flags[0]))
 	}
 }
 

@@ -3,6 +3,7 @@ package demo
 import (
 	"fmt"
 	"io"
+	"math"
 	"strings"
 	"sync"
 )
@@ -109,7 +110,7 @@ func (t *terminal) render(f Frame) []string {
 		total += b.Connections
 	}
 	row := func(name, detail, state string, s style, connections int) string {
-		bar := strings.Repeat("█", (connections*barWidth+total-1)/max(total, 1))
+		bar := strings.Repeat("█", int(math.Ceil(float64(connections*barWidth)/float64(max(total, 1)))))
 		return fmt.Sprintf("   %-10s%-8s%s%4d %s", name, detail, t.paint(s, fmt.Sprintf("%-11s", state)), connections, t.paint(s, bar))
 	}
 	heading := func(name, detail, state string) string {
