@@ -72,6 +72,7 @@ var sameServices = map[string]string{
 	"non-breaking space": web(" ", "\u00a0"),
 	"zero-width space":   web("192.0.2.10", "\u200b192.0.2.10"),
 	"document markers":   "# site\n---\n" + plainServices + "---\n",
+	"Markdown fence":     "```yaml\n" + plainServices + "```\n",
 	"no last line end":   strings.TrimSpace(plainServices),
 	"upper case":         web("tcp", "TCP", "db8", "DB8"),
 	"quoted numbers":     web("[80,", `["80",`, "weight: 10", "weight: '10'"),

@@ -48,8 +48,15 @@ func Text(data []byte) string {
 			data = decoded
 		}
 	}
-	return tidy.Replace(string(data))
+	text := tidy.Replace(string(data))
+	if strings.HasPrefix(strings.TrimSpace(text), "```") {
+		return codeFence.ReplaceAllString(text, "")
+	}
+	return text
 }
+
+// codeFence comes along when a block is copied from Markdown.
+var codeFence = regexp.MustCompile("(?m)^```\\w* *$")
 
 func lineAt(text string, offset int) int { return 1 + strings.Count(text[:offset], "\n") }
 
