@@ -95,7 +95,7 @@ func (b *Balancer) prepare(r *running, l *layout, links *links) (err error) {
 		}
 		r.counters.assign(l.tallies)
 	}
-	r.layout, r.image = l, l.image(r.counters.slots)
+	r.layout, r.image = l, l.image(r.counters.slots, len(r.image))
 	l.putBackends(r.image, r.paths, r.counters.slots)
 	return nil
 }

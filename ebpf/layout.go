@@ -95,9 +95,11 @@ var (
 	backendSize = len(encode(balancerBackend{}))
 )
 
-// image returns the balancer's image, with the backends' records left for putBackends.
-func (l *layout) image(slots map[tally]uint32) []byte {
+// image returns the balancer's image, with the backends' records left for putBackends. lastSize is that of the image
+// before, which this one's is likely to be near.
+func (l *layout) image(slots map[tally]uint32, lastSize int) []byte {
 	m := newImage(headerSize + len(l.backends)*backendSize)
+	m.bytes = slices.Grow(m.bytes, lastSize+lastSize/16)
 	records := make([]balancerService, len(l.services))
 	for i, s := range l.services {
 		index := make([]uint16, len(s.Backends))
