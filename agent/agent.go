@@ -33,6 +33,7 @@ type agent struct {
 	balancer  *dataplane.Balancer
 	backend   *dataplane.Backend
 	announcer *announcer
+	labels    nodeLabels
 
 	target target
 	// applied is the last snapshot that the kernel took whole, and diverged says why that is not the newest.
@@ -53,6 +54,7 @@ func (a *agent) open() (err error) {
 	if a.balancer, err = dataplane.NewBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
 		return err
 	}
+	a.labels = loadLabels(a.cfg.State, a.log)
 	a.announcer, err = newAnnouncer(a.cfg.BGP, a.log)
 	return err
 }
@@ -90,7 +92,7 @@ func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
 		for {
 			select {
 			case <-tick.C:
-				if !a.target.due(time.Now()) {
+				if !a.labels.update(a.cfg.BGP, a.follower.Receipt().Labels) && !a.target.due(time.Now()) {
 					a.reportRoutes()
 					continue wait
 				}
@@ -136,7 +138,7 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		a.log.Error("the kernel differs from the snapshot", "sequence", view.Snapshot.Sequence, "cause", diverged)
 	}
 	if a.announcer != nil && mayAnnounce {
-		a.announcer.apply(ctx, a.cfg.BGP, announceable(view.Snapshot, a.cfg.Name, a.outcomes))
+		a.announcer.apply(ctx, a.labels.narrow(a.cfg.BGP), announceable(view.Snapshot, a.cfg.Name, a.outcomes))
 	}
 	linger := a.cfg.Linger
 	if a.backend != nil {

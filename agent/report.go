@@ -25,9 +25,15 @@ func (a *agent) report(view follow.View) *account {
 	}
 	if a.announcer != nil {
 		r.Peers, r.Lingering = a.announcer.peers(), a.lingering()
+		if problem := a.labels.problem(a.cfg.BGP); problem != "" {
+			r.Problems = append(r.Problems, "bgp: "+problem)
+		}
 		if a.announcer.err != nil {
 			r.Problems = append(r.Problems, "bgp: "+a.announcer.err.Error())
 		}
+	}
+	if a.balancer != nil {
+		r.Engines = a.balancer.Engines()
 	}
 	if view.Snapshot == nil {
 		return r

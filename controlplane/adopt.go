@@ -31,6 +31,7 @@ func (c *conductor) adopt(ctx context.Context, offered *snapshot.Snapshot) error
 			base.Reason = "adopted from an agent"
 			d.overrides = offered.Overrides
 			c.roster.presume(offered, now)
+			recoverCluster(d, c.cfg, offered)
 		}
 		base.ID = snapshot.ID{Sequence: max(d.Snapshot.Sequence, offered.Sequence) + 1, Origin: c.origin}
 		base.Created = now.Round(0).UTC()

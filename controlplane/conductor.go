@@ -51,6 +51,8 @@ type conductor struct {
 	published *publication
 	verdicts  map[string]map[site.Membership]site.Health
 	loads     map[string]float64
+	// labels, if set, returns those of a Kubernetes node.
+	labels func(node string) map[string]string
 	// problems are the warnings of the conductor's parts, by part.
 	problems map[string]string
 }

@@ -90,5 +90,9 @@ func (c *conductor) report(_ context.Context, report *api.Report) (api.Receipt, 
 	if c.roster.record(report, applied, c.published.snapshot.Sequence, time.Now()) {
 		c.poke()
 	}
-	return api.Receipt{Settled: c.view.inputs.Settled}, nil
+	receipt := api.Receipt{Settled: c.view.inputs.Settled}
+	if c.labels != nil {
+		receipt.Labels = c.labels(report.Name)
+	}
+	return receipt, nil
 }

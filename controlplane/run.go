@@ -132,7 +132,7 @@ func reloadable(running, next *config.Conductor) error {
 	if next.State != running.State || next.Listen != running.Listen || next.TLS != running.TLS || next.Advertise != running.Advertise {
 		return errors.New("a change of state, listen, advertise or tls needs a restart")
 	}
-	return nil
+	return kubernetesReloadable(running.Kubernetes, next.Kubernetes)
 }
 
 func listen(cfg *config.Conductor) (socket, tcp net.Listener, err error) {

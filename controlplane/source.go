@@ -3,6 +3,7 @@ package controlplane
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 
 	"fairlead/controlplane/internal/store"
@@ -43,7 +44,7 @@ func (c *conductor) judge(source string, verdicts map[site.Membership]site.Healt
 	c.poke()
 }
 
-// merge returns the site's whole configuration. The file wins a name that a source also uses.
+// merge returns the site's whole configuration. The file wins a name or a port that a source also uses.
 func merge(file *config.Services, contributions map[string]store.Contribution) *config.Services {
 	if len(contributions) == 0 {
 		return file
@@ -62,11 +63,25 @@ func merge(file *config.Services, contributions map[string]store.Contribution) *
 	}
 	for _, source := range slices.Sorted(maps.Keys(contributions)) {
 		for _, svc := range contributions[source].Services {
-			if !names[svc.Name] {
+			if svc.Ports = unclaimedPorts(file, &svc.Frontend); !names[svc.Name] && len(svc.Ports) > 0 {
 				names[svc.Name] = true
 				all.Services = append(all.Services, svc)
 			}
 		}
 	}
 	return &all
+}
+
+// unclaimedPorts returns those of a source's service that the file does not have on any of its addresses.
+func unclaimedPorts(file *config.Services, f *site.Frontend) []site.PortRange {
+	ports := f.Ports
+	for i := range file.Services {
+		filed := &file.Services[i]
+		if filed.Protocol == f.Protocol && slices.ContainsFunc(f.Addresses, func(p netip.Prefix) bool { return slices.ContainsFunc(filed.Addresses, p.Overlaps) }) {
+			ports = slices.DeleteFunc(slices.Clone(ports), func(r site.PortRange) bool {
+				return slices.ContainsFunc(filed.Ports, func(taken site.PortRange) bool { return taken.First <= r.Last && r.First <= taken.Last })
+			})
+		}
+	}
+	return ports
 }

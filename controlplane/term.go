@@ -36,9 +36,10 @@ type term struct {
 
 // backing returns the store and the sources that a conductor file asks for.
 func backing(cfg *config.Conductor, log *slog.Logger) (store.Store, []source, error) {
-	sources := []source{followLoad}
-	if cfg.Consul.Address == "" {
-		return store.NewDirectory(cfg.State, log), sources, nil
+	s, cluster, err := kubernetes(cfg, log)
+	sources := []source{followLoad, cluster}
+	if err != nil || cfg.Consul.Address == "" {
+		return s, sources, err
 	}
 	shared, catalog, err := consulBacking(cfg.Consul, log)
 	return shared, append(sources, catalog), err

@@ -36,6 +36,8 @@ type Report struct {
 	Name    string      `json:"name"`
 	Roles   []site.Role `json:"roles"`
 	Version string      `json:"version"`
+	// Engines are those that a balancer has.
+	Engines []site.Engine `json:"engines,omitempty"`
 	// Applied is the snapshot that the agent last put into its kernel.
 	Applied snapshot.ID `json:"applied"`
 	// Diverged says why the kernel's tables are not those of the newest snapshot that the agent has.
@@ -64,6 +66,8 @@ type Report struct {
 type Receipt struct {
 	// Settled is the newest snapshot that every agent has applied.
 	Settled uint64 `json:"settled"`
+	// Labels are those of the Kubernetes node that has the agent's name. They are nil if no such node is known.
+	Labels map[string]string `json:"labels,omitzero"`
 }
 
 // ServiceReport is the state of a service on one balancer.

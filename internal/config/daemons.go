@@ -96,6 +96,8 @@ type Peer struct {
 	Password site.Secret
 	// Multihop is the TTL for an external peer that is not directly connected, or 0.
 	Multihop uint8
+	// Nodes, if set, limits the peer to the Kubernetes nodes that it selects.
+	Nodes NodeSelector
 }
 
 // Conductor is a valid conductor file with every default filled in, paths made absolute and secrets read.
@@ -116,6 +118,8 @@ type Conductor struct {
 	Consul Consul
 	// AgentTimeout is how long planned changes wait for a silent agent.
 	AgentTimeout time.Duration
+	// Kubernetes is nil for a site that serves no cluster. With it, Services may be empty.
+	Kubernetes *Kubernetes
 }
 
 // The defaults of a conductor file, which a conductor inside an agent also has.

@@ -107,6 +107,8 @@ var peerKind = object[Peer]{
 			"the file that holds the TCP MD5 password"),
 		field("multihop", integer[uint8](0, math.MaxUint8), func(p *Peer) *uint8 { return &p.Multihop },
 			"the TTL for an external peer that is not directly connected"),
+		field("nodes", nodeSelectorKind, func(p *Peer) *NodeSelector { return &p.Nodes },
+			"the labels of the Kubernetes nodes that have this peer"),
 	},
 	rules: func(d *decoder, p *Peer, at place) {
 		if p.Source.IsValid() && p.Address.IsValid() && p.Source.Is4() != p.Address.Is4() {

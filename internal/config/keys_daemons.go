@@ -120,7 +120,7 @@ func agentRules(d *decoder, a *Agent, at place) {
 var conductorFile = object[Conductor]{
 	keys: []key[Conductor]{
 		field("services", servicesPathKind, func(c *Conductor) *string { return &c.Services },
-			"the services file").must(),
+			"the services file"),
 		field("state", pathKind, func(c *Conductor) *string { return &c.State },
 			"the directory for the conductor's state and socket").or(DefaultState),
 		field("listen", scalar(textShape, parseListen), func(c *Conductor) *string { return &c.Listen },
@@ -133,15 +133,19 @@ var conductorFile = object[Conductor]{
 			"how long planned changes wait for a silent agent").or(defaultAgentTimeout.String()),
 		field("consul", conductorConsulKind, func(c *Conductor) *Consul { return &c.Consul },
 			"the Consul in which several conductors share their state"),
-		planned[Conductor]("kubernetes"),
 		field("advertise", scalar(textShape, parseURL), func(c *Conductor) *string { return &c.Advertise },
 			"the URL by which others reach this conductor; by default from listen"),
 		field("load_interval", duration(100*time.Millisecond, 24*time.Hour), func(c *Conductor) *time.Duration { return &c.Round },
 			"the time between two corrections for load").or(defaultRound.String()),
 		field("prometheus", pointer(prometheusKind), func(c *Conductor) **Prometheus { return &c.Prometheus },
 			"where load is read from; by default the CPU use that agents report"),
+		field("kubernetes", pointer(kubernetesKind), func(c *Conductor) **Kubernetes { return &c.Kubernetes },
+			"the cluster whose Services the site serves"),
 	},
 	rules: func(d *decoder, _ *Conductor, at place) {
+		if !at.has("services") && !at.has("kubernetes") {
+			d.errorf(at.line, `key "services" is missing; add it to give the services file, or set "kubernetes"`)
+		}
 		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil
 		if at.has("listen") && !checksClients {
 			d.errorf(at.of("listen"), `"listen" would open the API to anyone; set "token_file", or "client_ca" under "tls"`)

@@ -74,6 +74,8 @@ func (s *step) verdict(backend int) site.Health {
 	case v.State == site.Failing && s.witnesses[backend].silent:
 		// Overload slows a server down, but does not silence its agent.
 		v.State = site.Dead
+	case v.State == site.Failing && s.cfg.Health != nil && s.cfg.Health.LameDuck && s.svc.Backends[backend].Weight == 0:
+		v.State = site.Up
 	}
 	return v
 }

@@ -185,6 +185,11 @@ func (b *Balancer) Diverged() (err error) {
 	return err
 }
 
+// Engines returns those that the host has.
+func (b *Balancer) Engines() []site.Engine {
+	return slices.DeleteFunc([]site.Engine{site.IPVS, site.XDP}, func(e site.Engine) bool { return b.lacks[e] != nil })
+}
+
 // Counters returns what the engines have counted.
 func (b *Balancer) Counters() Counters {
 	c := newCounters()

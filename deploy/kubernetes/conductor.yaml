@@ -1,0 +1,77 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: fairlead-conductor
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: fairlead, app.kubernetes.io/component: conductor}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: fairlead, app.kubernetes.io/component: conductor}
+    spec:
+      serviceAccountName: fairlead-conductor
+      priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: fairlead, app.kubernetes.io/component: conductor}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: conductor
+          image: fairlead
+          args: [conductor, -c, /etc/fairlead/conductor.yaml]
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: api, containerPort: 7470}
+          # A standby is ready too: it relays to the active conductor.
+          readinessProbe:
+            tcpSocket: {port: api}
+            periodSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/fairlead, readOnly: true}
+            - {name: state, mountPath: /var/lib/fairlead}
+      volumes:
+        - name: config
+          projected:
+            sources:
+              - configMap: {name: fairlead-conductor-config}
+              - secret: {name: fairlead-token}
+        - name: state # only the socket; the state is in the cluster
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: fairlead-conductor
+spec:
+  selector: {app.kubernetes.io/name: fairlead, app.kubernetes.io/component: conductor}
+  ports:
+    - {name: api, port: 7470, targetPort: api}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: fairlead-conductor
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: fairlead, app.kubernetes.io/component: conductor}

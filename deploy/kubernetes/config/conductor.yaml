@@ -1,0 +1,8 @@
+services: services.yaml
+listen: :7470
+advertise: http://${POD_IP}:7470 # where pods have IPv6 addresses: "http://[${POD_IP}]:7470"
+token_file: token
+kubernetes:
+  adopt: false # true also serves Services that name no loadBalancerClass
+  pools:
+    - {name: default, addresses: [192.0.2.64/26]}

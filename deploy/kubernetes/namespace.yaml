@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: fairlead
+  labels:
+    pod-security.kubernetes.io/enforce: privileged # for the agent

@@ -1,0 +1,250 @@
+// Package kubelab runs a real Kubernetes API server for tests, with the shipped manifests applied. There is no kubelet
+// and no controller manager: tests write Nodes and EndpointSlices themselves.
+package kubelab
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/netns"
+)
+
+// Namespace is the one that the manifests make.
+const Namespace = "fairlead"
+
+const (
+	account     = "fairlead-conductor"
+	auditPolicy = `apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata,
+  users: ["system:serviceaccount:` + Namespace + `:` + account + `"], verbs: [create, update, patch, delete, deletecollection]}]`
+)
+
+// Cluster is an API server and its etcd. Its methods are safe for concurrent use.
+type Cluster struct {
+	// Admin and Conductor are kubeconfig files. The second has only the rights that the manifests give.
+	Admin, Conductor string
+
+	dir, url, token string
+	host            *netns.Namespace
+	http            *http.Client
+	undo            []func()
+	// ended gets the end of either server.
+	ended chan error
+}
+
+// Need skips the test unless the programs are installed.
+func Need(tb testing.TB) {
+	tb.Helper()
+	for _, name := range []string{"etcd", "kube-apiserver", "kubectl"} {
+		labtest.NeedTool(tb, name)
+	}
+}
+
+// Start starts a cluster at an address of a host, or with a nil host on this machine's loopback.
+func Start(ctx context.Context, host *netns.Namespace, address netip.Addr) (*Cluster, error) {
+	dir, err := os.MkdirTemp("", "fairlead-kube-")
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{dir: dir, host: host, token: rand.Text(), ended: make(chan error, 2)}
+	c.Admin, c.Conductor = c.path("admin.conf"), c.path("conductor.conf")
+	if host == nil {
+		address = netip.MustParseAddr("127.0.0.1")
+	}
+	if err = c.start(ctx, address); err == nil {
+		err = c.install(ctx)
+	}
+	if err != nil {
+		log, _ := os.ReadFile(c.path("servers.log")) // it may not exist yet
+		c.Close()
+		return nil, fmt.Errorf("start a cluster: %w\n%s", err, log[max(0, len(log)-4096):])
+	}
+	return c, nil
+}
+
+// Close kills the servers and removes their files.
+func (c *Cluster) Close() {
+	for _, undo := range slices.Backward(c.undo) {
+		undo()
+	}
+	_ = os.RemoveAll(c.dir) // it is temporary
+}
+
+func (c *Cluster) path(name string) string { return filepath.Join(c.dir, name) }
+
+func (c *Cluster) write(name, text string) error {
+	return os.WriteFile(c.path(name), []byte(text), 0o600)
+}
+
+func (c *Cluster) start(ctx context.Context, address netip.Addr) error {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return err
+	}
+	der, keyErr := x509.MarshalECPrivateKey(key)
+	port, portErr := c.freePort()
+	c.url = fmt.Sprint("https://", netip.AddrPortFrom(address, port))
+	err = errors.Join(keyErr, portErr,
+		c.write("accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))),
+		c.write("tokens.csv", c.token+",admin,admin,system:masters\n"), c.write("audit.yaml", auditPolicy),
+		c.write(filepath.Base(c.Admin), c.kubeconfig(c.token)),
+		// etcd takes such a URL for a socket in its working directory.
+		c.serve("etcd", "--data-dir=etcd", "--listen-client-urls=unix://etcd:1", "--advertise-client-urls=unix://etcd:1",
+			"--listen-peer-urls=unix://etcd:2", "--initial-advertise-peer-urls=unix://etcd:2", "--initial-cluster=default=unix://etcd:2",
+			"--unsafe-no-fsync", "--enable-grpc-gateway=false"),
+		c.serve("kube-apiserver", "--etcd-servers=unix://"+c.path("etcd:1"), "--cert-dir=.", fmt.Sprint("--secure-port=", port),
+			"--bind-address="+address.String(), "--advertise-address="+address.String(), "--endpoint-reconciler-type=none",
+			"--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112", "--authorization-mode=RBAC", "--token-auth-file=tokens.csv",
+			"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file=accounts.key",
+			"--service-account-signing-key-file=accounts.key", "--allow-privileged", "--profiling=false",
+			"--audit-policy-file=audit.yaml", "--audit-log-path=audit.log", "--audit-log-maxsize=1000"),
+	)
+	for err == nil && !c.ready(ctx) {
+		select {
+		case err = <-c.ended:
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return err
+}
+
+func (c *Cluster) freePort() (uint16, error) {
+	if c.host != nil {
+		return 6443, nil
+	}
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return 0, err
+	}
+	return netip.MustParseAddrPort(l.Addr().String()).Port(), l.Close()
+}
+
+func (c *Cluster) kubeconfig(token string) string {
+	return fmt.Sprintf(`apiVersion: v1
+kind: Config
+current-context: lab
+contexts: [{name: lab, context: {cluster: lab, user: lab}}]
+clusters: [{name: lab, cluster: {server: %q, certificate-authority: apiserver.crt}}]
+users: [{name: lab, user: {token: %q}}]
+`, c.url, token)
+}
+
+// launch starts a program on the cluster's host, and returns the function that waits for it.
+func (c *Cluster) launch(cmd *exec.Cmd) (wait func() error, _ error) {
+	cmd.Dir, cmd.Env = c.dir, []string{"HOME=" + c.dir} // no proxy, and none of the user's settings
+	if c.host != nil {
+		process, err := c.host.Start(cmd)
+		return process.Wait, err
+	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return cmd.Wait, cmd.Start()
+}
+
+func (c *Cluster) serve(name string, args ...string) error {
+	log, err := os.OpenFile(c.path("servers.log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	ctx, kill := context.WithCancel(context.Background())
+	cmd := exec.CommandContext(ctx, name, args...)
+	cmd.Stdout, cmd.Stderr = log, log
+	wait, err := c.launch(cmd)
+	if err != nil {
+		kill()
+		return err
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		c.ended <- errors.Join(fmt.Errorf("%s has ended", name), wait())
+	}()
+	c.undo = append(c.undo, func() { kill(); <-done })
+	return nil
+}
+
+func (c *Cluster) ready(ctx context.Context) bool {
+	// The server makes its own certificate as it starts.
+	certificate, _ := os.ReadFile(c.path("apiserver.crt"))
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(certificate) {
+		return false
+	}
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
+	if c.host != nil {
+		transport.DialContext = c.host.DialContext
+	}
+	c.http = &http.Client{Transport: transport}
+	if c.Do(ctx, http.MethodGet, "/readyz", "", nil) != nil {
+		transport.CloseIdleConnections()
+		return false
+	}
+	c.undo = append(c.undo, transport.CloseIdleConnections)
+	return true
+}
+
+// install applies the manifests as the manual says to, and gets the conductor's account a token.
+func (c *Cluster) install(ctx context.Context) error {
+	manifests, err := Manifests()
+	if err != nil {
+		return err
+	}
+	if _, err := c.Kubectl(ctx, "apply", "--kustomize", manifests, "--warnings-as-errors"); err != nil {
+		return err
+	}
+	var granted struct{ Status struct{ Token string } }
+	if err := c.Do(ctx, http.MethodPost, "/api/v1/namespaces/"+Namespace+"/serviceaccounts/"+account+"/token", "spec: {}", &granted); err != nil {
+		return err
+	}
+	return c.write(filepath.Base(c.Conductor), c.kubeconfig(granted.Status.Token))
+}
+
+// Manifests returns the path of the shipped kustomization. The working directory must be inside the module.
+func Manifests() (string, error) {
+	dir, err := os.Getwd()
+	for ; err == nil && dir != "/"; dir = filepath.Dir(dir) {
+		path := filepath.Join(dir, "deploy", "kubernetes")
+		if _, err := os.Stat(path); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.Join(errors.New("deploy/kubernetes is not above the working directory"), err)
+}
+
+// Kubectl runs kubectl as the administrator, and returns what it printed.
+func (c *Cluster) Kubectl(ctx context.Context, args ...string) (string, error) {
+	var out strings.Builder
+	cmd := exec.CommandContext(ctx, "kubectl", append([]string{"--kubeconfig", c.Admin}, args...)...)
+	cmd.Stdout, cmd.Stderr = &out, &out
+	wait, err := c.launch(cmd)
+	if err == nil {
+		err = wait()
+	}
+	if err != nil {
+		err = fmt.Errorf("kubectl %s: %w: %s", strings.Join(args, " "), err, &out)
+	}
+	return out.String(), err
+}
