@@ -72,7 +72,7 @@ func TestReferenceHasEveryKeyWithItsDefaultAndChoices(t *testing.T) {
 		}
 		for _, k := range s.keys {
 			walk(k.shape)
-			if k.planned || len(k.shape.keys) > 0 {
+			if len(k.shape.keys) > 0 {
 				continue
 			}
 			fallback := "[^|]*"

@@ -204,7 +204,6 @@ var badConductors = map[string]refusal{
 	"unquoted IPv6":     {edit(plainConductor, "198.51.100.1", "[2001:db8::1]"), 2, "in quotes"},
 	"no services":       {"state: /tmp\n", 1, `key "services" is missing`},
 	"agent file":        {plainAgent, 1, "keys of an agent file"},
-	"future kubernetes": {plainConductor + "kubernetes: {adopt: true}", 4, unsupported},
 }
 
 func TestBadConductorsAreRefusedWithPlaceAndCause(t *testing.T) {

@@ -99,9 +99,6 @@ var letter = regexp.MustCompile(`[a-z]`)
 func objectSchema(keys []keyInfo) jsonSchema {
 	object := jsonSchema{Type: "object", Properties: map[string]jsonSchema{}, Additional: new(false)}
 	for _, k := range keys {
-		if k.planned {
-			continue
-		}
 		property := k.shape.schema()
 		property.Description = strings.ToUpper(k.doc[:1]) + k.doc[1:] + "."
 		if k.fallback != "" && k.fallback != "{}" {

@@ -55,8 +55,6 @@ type keyInfo struct {
 	required  bool
 	// fallback is the default as it would be written in a file; "{}" stands for an object's own defaults.
 	fallback string
-	// planned marks a key of a feature that this version lacks.
-	planned bool
 }
 
 // kind is a type of value. Its read reports what is wrong, under the key's name, and then returns false.
@@ -79,9 +77,6 @@ func field[S, T any](name string, k kind[T], at func(*S) *T, doc string) key[S] 
 		return ok
 	}}
 }
-
-// planned declares a key that is refused, because this version lacks its feature.
-func planned[S any](name string) key[S] { return key[S]{keyInfo: keyInfo{name: name, planned: true}} }
 
 func (k key[S]) must() key[S] {
 	k.required = true
@@ -157,7 +152,6 @@ func (o object[S]) read(d *decoder, n *node) (s S, ok bool) {
 	for _, k := range o.keys {
 		value := n.get(k.name)
 		switch {
-		case k.planned:
 		case value != nil:
 			ok = k.set(d, value, &s) && ok
 		case k.required:
@@ -201,11 +195,9 @@ func (o object[S]) refuseStrangers(d *decoder, n *node) (meant []string, ok bool
 	for _, p := range n.pairs {
 		i := slices.IndexFunc(o.keys, func(k key[S]) bool { return k.name == p.key })
 		switch {
-		case i >= 0 && !o.keys[i].planned, len(d.scope) == 0 && isExtension(p.key):
+		case i >= 0, len(d.scope) == 0 && isExtension(p.key):
 			continue
 		case len(d.errors) > maxProblems:
-		case i >= 0:
-			d.errorf(p.line, "key %q %s; remove it", p.key, unsupported)
 		default:
 			name, wayOut := o.guess(p.key)
 			d.errorf(p.line, "unknown key %s; %s", quote(p.key), wayOut)
@@ -222,9 +214,7 @@ func isExtension(key string) bool { return strings.HasPrefix(key, "x-") || key =
 func (o object[S]) guess(written string) (name, wayOut string) {
 	var names []string
 	for _, k := range o.keys {
-		if !k.planned {
-			names = append(names, k.name)
-		}
+		names = append(names, k.name)
 	}
 	if before, _, joined := strings.Cut(written, ":"); joined && slices.Contains(names, before) {
 		return before, fmt.Sprintf("put a space after %q", before+":")
