@@ -308,6 +308,19 @@ func TestLimitsAreEnforced(t *testing.T) {
 	_, err = ParseServices("s.yaml", largeSite(1, 4094))
 	refusal{line: 2, says: "only 4093 buckets"}.check(t, err)
 
+	many := func(n int, keys string) []byte {
+		text := []byte("services:\n")
+		for i := range n {
+			text = fmt.Appendf(text, "- {name: s%d, addresses: 192.0.2.1, ports: %d, backends: 10.0.0.1, %s}\n", i, i+1, keys)
+		}
+		return text
+	}
+	_, err = ParseServices("s.yaml", many(maxServices+1, ""))
+	refusal{line: maxServices + 2, says: "more than 10000 services"}.check(t, err)
+
+	_, err = ParseServices("s.yaml", many(65, "engine: xdp, table: adaptive, buckets: 1048576"))
+	refusal{line: 66, says: "more than 67108864 buckets"}.check(t, err)
+
 	_, err = ParseServices("s.yaml", []byte("services:\n"+strings.Repeat("- x\n", 1000)))
 	if e, ok := errors.AsType[*Error](err); !ok || len(e.Problems) != maxProblems+1 || !strings.HasSuffix(e.Error(), "first 100 are shown") {
 		t.Errorf("1,000 errors were not cut to 100: %v", err)
