@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -91,12 +92,26 @@ func Run(ctx context.Context, options Options) (err error) {
 	}
 	result, err := d.play(ctx)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w%s", err, d.complaints())
 	}
 	if err := d.View.Finish(result); err != nil || result.Broken == 0 {
 		return err
 	}
 	return ErrBroken
+}
+
+// complaints returns each daemon's last warnings and errors, since the logs go with the lab.
+func (d *demo) complaints() (text string) {
+	const most = 3
+	for _, h := range d.Hosts {
+		lines := slices.DeleteFunc(strings.Split(h.Log(), "\n"), func(line string) bool {
+			return !strings.Contains(line, "level=WARN") && !strings.Contains(line, "level=ERROR")
+		})
+		for _, line := range lines[max(0, len(lines)-most):] {
+			text += "\n" + h.Name + ": " + line
+		}
+	}
+	return text
 }
 
 func (d *demo) addHosts() error {

@@ -43,7 +43,7 @@ func (d *demo) start(ctx context.Context) error {
 		err = d.Await(ctx, func() error { return d.Serving(ctx) })
 	}
 	if err != nil {
-		if slices.Contains(d.Engines, site.IPVS) {
+		if slices.ContainsFunc(d.balancers, func(h *lab.Host) bool { return h.Engines[0] == site.IPVS && !h.Running() }) {
 			return fmt.Errorf("%w\nOn a kernel without IPVS or FOU, use --engines xdp, or `make demo GUEST=1`", err)
 		}
 		return err

@@ -193,10 +193,15 @@ func readLog(path string) string {
 // Await polls check until it returns nil. If ctx ends first, the error says
 // what check last complained of. A daemon that ends unasked ends the wait too.
 func (l *Lab) Await(ctx context.Context, check func() error) error {
+	var complaint error
 	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		err := check()
 		if err == nil {
 			return nil
+		}
+		// A check that the end of ctx cut short says less than the one before.
+		if complaint == nil || ctx.Err() == nil {
+			complaint = err
 		}
 		if h := l.find((*Host).crashed); h != nil {
 			log := strings.TrimSpace(h.Log())
@@ -205,7 +210,7 @@ func (l *Lab) Await(ctx context.Context, check func() error) error {
 		}
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", err, context.Cause(ctx))
+			return fmt.Errorf("%w: %w", complaint, context.Cause(ctx))
 		case <-time.After(pause):
 		}
 	}
