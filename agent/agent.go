@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"fairlead/agent/internal/dataplane"
@@ -17,7 +18,7 @@ import (
 // tickTime is how often the loop looks at its deadlines and at the BGP sessions.
 const tickTime = 200 * time.Millisecond
 
-// agent is the state of the loop. Other goroutines use only the connection, the follower and the reporter.
+// agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter and passStarted.
 type agent struct {
 	connection
 	file         string
@@ -25,6 +26,8 @@ type agent struct {
 	follower     *follow.Follower
 	reporter     *reporter
 	reloadInside chan struct{}
+	// passStarted is nil between passes.
+	passStarted atomic.Pointer[time.Time]
 
 	cfg       *config.Agent
 	reloadErr error
@@ -81,11 +84,14 @@ func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
 	for {
 		view := a.follower.View()
 		// A stored snapshot may be a week old: it may forward what routers still send, but not attract more.
-		a.pass(ctx, view, view.Synced || alone)
+		mayAnnounce := view.Synced || alone
+		a.passStarted.Store(new(time.Now()))
+		a.pass(ctx, view, mayAnnounce)
+		a.passStarted.Store(nil)
 		if ctx.Err() != nil {
 			return
 		}
-		a.reporter.set(a.report(view))
+		a.reporter.set(a.report(view, mayAnnounce))
 
 		repair := time.After(a.cfg.RepairInterval)
 	wait:

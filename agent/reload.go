@@ -48,6 +48,7 @@ func needRestart(old, cfg *config.Agent) (keys []string) {
 	check("iptables", old.Iptables == cfg.Iptables)
 	check("xdp_mode", old.XDPMode == cfg.XDPMode)
 	check("xdp_program", old.XDPProgram == cfg.XDPProgram)
+	check("metrics", old.Metrics == cfg.Metrics)
 	check("grace", old.Grace == cfg.Grace)
 	check("second_hop", old.SecondHop == cfg.SecondHop)
 	check("bgp", (old.BGP == nil) == (cfg.BGP == nil))

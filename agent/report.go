@@ -12,8 +12,8 @@ import (
 )
 
 // report describes the host after a pass.
-func (a *agent) report(view follow.View) *account {
-	r := &account{snapshot: a.applied, grace: a.cfg.Grace, Report: api.Report{
+func (a *agent) report(view follow.View, mayAnnounce bool) *account {
+	r := &account{snapshot: a.applied, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, Report: api.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
 		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{}, Diverged: errorText(a.diverged),
 	}}
@@ -42,12 +42,14 @@ func (a *agent) report(view follow.View) *account {
 		r.Applied = a.applied.ID
 	}
 	if a.backend != nil {
-		addCounters(r, a.backend.Counters())
+		r.backend = a.backend.Counters()
+		addCounters(r, r.backend)
 	}
 	if a.balancer == nil {
 		return r
 	}
 	counters := a.balancer.Counters()
+	r.balancer = counters
 	addCounters(r, counters)
 	r.Rules = make(map[string]api.RuleCounters, len(counters.Rules))
 	for name, rule := range counters.Rules {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"fairlead/agent/internal/cpuload"
+	"fairlead/agent/internal/dataplane"
 	"fairlead/agent/internal/follow"
 	"fairlead/agent/internal/occupancy"
 	"fairlead/internal/api"
@@ -27,8 +28,11 @@ const (
 type account struct {
 	api.Report
 	// snapshot is the one that Applied names, or nil.
-	snapshot *snapshot.Snapshot
-	grace    time.Duration
+	snapshot    *snapshot.Snapshot
+	grace       time.Duration
+	mayAnnounce bool
+	// The counters are for metrics, which have more detail than reports.
+	balancer, backend dataplane.Counters
 }
 
 // reporter sends the loop's last account together with what a backend measures, on a schedule of its own, so that

@@ -5,7 +5,9 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"net"
 	"path/filepath"
 	"sync/atomic"
 
@@ -61,8 +63,18 @@ func Run(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 
+	daemon := a.daemon(cfg.Services != "")
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return api.Serve(ctx, socket, a.routes(), log) })
+	group.Go(func() error { return api.Serve(ctx, socket, daemon.Handler(a.routes()), log) })
+	if cfg.Metrics != "" {
+		group.Go(func() error {
+			tcp, err := net.Listen("tcp", cfg.Metrics)
+			if err != nil {
+				return fmt.Errorf("serve metrics: %w", err)
+			}
+			return api.Serve(ctx, tcp, daemon.Handler(nil), log)
+		})
+	}
 	if cfg.Services != "" {
 		a.startConductor(ctx, group)
 	}

@@ -8,9 +8,11 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"fairlead/controlplane/internal/health"
+	"fairlead/controlplane/internal/page"
 	"fairlead/controlplane/internal/store"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
@@ -34,6 +36,8 @@ type conductor struct {
 	// depose ends the term.
 	depose func()
 	wake   chan struct{}
+	// decided is when the loop last made a decision.
+	decided atomic.Pointer[time.Time]
 
 	// writing is held from reading the state to publishing the next, which may wait for the store. It comes before mu.
 	writing sync.Mutex
@@ -50,9 +54,10 @@ type conductor struct {
 	inherited uint64
 	published *publication
 	verdicts  map[string]map[site.Membership]site.Health
-	loads     map[string]float64
 	// labels, if set, returns those of a Kubernetes node.
 	labels func(node string) map[string]string
+	// rounds is replaced whole, as view is.
+	rounds []page.Round
 	// problems are the warnings of the conductor's parts, by part.
 	problems map[string]string
 }
@@ -128,6 +133,7 @@ func (c *conductor) run(ctx context.Context) {
 		case <-c.monitor.Changed():
 		}
 		start := time.Now()
+		c.decided.Store(&start)
 		_ = c.update(ctx, nil) // a failure is in status, and is retried
 		// Resting for as long lets the reports of a large site pile up into one decision.
 		select {

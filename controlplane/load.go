@@ -2,8 +2,10 @@ package controlplane
 
 import (
 	"context"
+	"slices"
 	"time"
 
+	"fairlead/controlplane/internal/page"
 	"fairlead/controlplane/internal/promload"
 	"fairlead/internal/decide"
 )
@@ -11,6 +13,8 @@ import (
 const (
 	// cpuFloor is the mean CPU use below which it is mostly not the service's.
 	cpuFloor = 0.1
+	// keptRounds is how many rounds the page draws.
+	keptRounds = 60
 	// reportAge is how old an agent's report of its CPU use may be.
 	reportAge = 5 * time.Second
 )
@@ -29,7 +33,7 @@ func followLoad(ctx context.Context, c *conductor) {
 		}
 		c.noteProblem("load cannot be read, so shares stay as they are", err)
 		c.mu.Lock()
-		c.loads = load.Values
+		c.rounds = slices.Concat(c.rounds[max(0, len(c.rounds)+1-keptRounds):], []page.Round{{Time: time.Now(), Loads: load.Values}})
 		c.mu.Unlock()
 		// A failure is in status, and the next round measures anew.
 		_ = c.update(ctx, func(d *draft) error { d.load = &load; return nil })

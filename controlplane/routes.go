@@ -13,6 +13,7 @@ import (
 
 func (c *conductor) routes() http.Handler {
 	mux := http.NewServeMux()
+	mux.HandleFunc(api.RoutePage, c.page)
 	mux.Handle(api.RouteStatus, api.Handle(c.status))
 	mux.Handle(api.RouteProgress, api.Handle(c.progress))
 	mux.Handle(api.RoutePlan, api.Handle(c.plan))

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/http"
 	"path/filepath"
 	"sync"
 
@@ -63,17 +64,23 @@ func Run(ctx context.Context, opts Options) error {
 	if n.store, n.sources, err = backing(cfg, log); err != nil {
 		return err
 	}
-	socket, tcp, err := listen(cfg)
+	daemon := n.daemon()
+	routes := daemon.Handler(api.Protect(n))
+	endpoints, err := listen(cfg, routes, api.RequireToken(func() site.Secret { return n.cfg.Load().Token }, routes), daemon.Handler(nil))
+	// Serve closes them too, but is not called if the conductor fails before it is ready.
+	defer func() {
+		for _, e := range endpoints {
+			_ = e.listener.Close()
+		}
+	}()
 	if err != nil {
 		return err
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	serve := sync.OnceFunc(func() {
-		group.Go(func() error { return api.Serve(ctx, socket, n, log) })
-		if tcp != nil {
-			guarded := api.RequireToken(func() site.Secret { return n.cfg.Load().Token }, n)
-			group.Go(func() error { return api.Serve(ctx, tcp, guarded, log) })
+		for _, e := range endpoints {
+			group.Go(func() error { return api.Serve(ctx, e.listener, e.handler, log) })
 		}
 		log.Info("conductor is ready", "state", cfg.State, "listen", cfg.Listen)
 		if opts.Ready != nil {
@@ -90,12 +97,7 @@ func Run(ctx context.Context, opts Options) error {
 		case <-opts.Reload:
 			n.reload(opts)
 		case <-ctx.Done():
-			err := group.Wait()
-			// Serve has closed them, unless the conductor failed before it was ready.
-			if _ = socket.Close(); tcp != nil {
-				_ = tcp.Close()
-			}
-			return err
+			return group.Wait()
 		}
 	}
 }
@@ -129,18 +131,37 @@ func reloadable(running, next *config.Conductor) error {
 	if next.Consul != running.Consul {
 		return errors.New("a change of consul, or of its token, needs a restart")
 	}
-	if next.State != running.State || next.Listen != running.Listen || next.TLS != running.TLS || next.Advertise != running.Advertise {
-		return errors.New("a change of state, listen, advertise or tls needs a restart")
+	if next.State != running.State || next.Listen != running.Listen || next.Metrics != running.Metrics || next.TLS != running.TLS || next.Advertise != running.Advertise {
+		return errors.New("a change of state, listen, metrics, advertise or tls needs a restart")
 	}
 	return kubernetesReloadable(running.Kubernetes, next.Kubernetes)
 }
 
-func listen(cfg *config.Conductor) (socket, tcp net.Listener, err error) {
-	if socket, err = api.ListenSocket(filepath.Join(cfg.State, api.ConductorSocket)); err != nil || cfg.Listen == "" {
-		return socket, nil, err
+type endpoint struct {
+	listener net.Listener
+	handler  http.Handler
+}
+
+// listen opens the conductor's listeners. If it fails, it returns those that it has opened.
+func listen(cfg *config.Conductor, onSocket, onTCP, onMetrics http.Handler) (endpoints []endpoint, err error) {
+	socket, err := api.ListenSocket(filepath.Join(cfg.State, api.ConductorSocket))
+	if err != nil {
+		return nil, err
 	}
-	if tcp, err = api.ListenTCP(cfg.Listen, cfg.TLS); err != nil {
-		return nil, nil, errors.Join(fmt.Errorf("serve the API: %w", err), socket.Close())
+	endpoints = append(endpoints, endpoint{socket, onSocket})
+	if cfg.Listen != "" {
+		tcp, err := api.ListenTCP(cfg.Listen, cfg.TLS)
+		if err != nil {
+			return endpoints, fmt.Errorf("serve the API: %w", err)
+		}
+		endpoints = append(endpoints, endpoint{tcp, onTCP})
 	}
-	return socket, tcp, nil
+	if cfg.Metrics != "" {
+		tcp, err := net.Listen("tcp", cfg.Metrics)
+		if err != nil {
+			return endpoints, fmt.Errorf("serve metrics: %w", err)
+		}
+		endpoints = append(endpoints, endpoint{tcp, onMetrics})
+	}
+	return endpoints, nil
 }

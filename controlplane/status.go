@@ -18,10 +18,16 @@ func (c *conductor) agents() []api.AgentStatus {
 	return c.roster.statuses(time.Now())
 }
 
-func (c *conductor) status(context.Context, *api.None) (api.Status, error) {
+func (c *conductor) status(context.Context, *api.None) (api.Status, error) { return c.describe(), nil }
+
+func (c *conductor) describe() api.Status {
 	now := time.Now()
 	c.mu.Lock()
-	v, agents, problems, loads := c.view, c.roster.statuses(now), maps.Clone(c.problems), c.loads
+	v, agents, problems := c.view, c.roster.statuses(now), maps.Clone(c.problems)
+	var loads map[string]float64
+	if len(c.rounds) > 0 {
+		loads = c.rounds[len(c.rounds)-1].Loads
+	}
 	_, behind := c.roster.settled(v.state.Snapshot.Sequence, now)
 	c.mu.Unlock()
 
@@ -42,7 +48,7 @@ func (c *conductor) status(context.Context, *api.None) (api.Status, error) {
 			status.Warnings = append(status.Warnings, fmt.Sprintf("agent %s is stuck at snapshot %d, and changes no longer wait for it", a.Name, a.Applied.Sequence))
 		}
 	}
-	return status, nil
+	return status
 }
 
 // complete adds to a service's status what the snapshot does not hold.

@@ -2,15 +2,10 @@ package api
 
 import (
 	"context"
-	"crypto/sha256"
-	"crypto/subtle"
 	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
-	"strings"
-
-	"fairlead/internal/site"
 )
 
 // Limits on what is read from the other side.
@@ -69,21 +64,4 @@ func WriteError(w http.ResponseWriter, err error) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(refusal.Code)
 	_ = json.NewEncoder(w).Encode(refusal)
-}
-
-// RequireToken refuses requests that lack the token, which is asked for anew each time so that it can be rotated.
-// An empty token lets everything through, for listeners that check client certificates instead.
-func RequireToken(token func() site.Secret, next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		want := token()
-		got := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
-		// Comparing digests keeps the token's length secret too.
-		wantSum, gotSum := sha256.Sum256([]byte(want)), sha256.Sum256([]byte(got))
-		if want != "" && subtle.ConstantTimeCompare(wantSum[:], gotSum[:]) != 1 {
-			w.Header().Set("WWW-Authenticate", "Bearer")
-			WriteError(w, Errorf(http.StatusUnauthorized, "the token is missing or wrong; it is the content of the conductor's token_file"))
-			return
-		}
-		next.ServeHTTP(w, r)
-	})
 }

@@ -19,6 +19,7 @@ const (
 
 // The routes, as patterns for http.ServeMux.
 const (
+	RoutePage     = "GET /{$}"
 	RouteStatus   = "GET /v1/status"
 	RouteSnapshot = "GET /v1/snapshot"
 	RouteOffer    = "POST /v1/offer"

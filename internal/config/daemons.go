@@ -25,6 +25,9 @@ type Agent struct {
 	// SyncTimeout is how long a starting agent waits for the conductor before it announces its stored snapshot.
 	SyncTimeout time.Duration
 
+	// Metrics is as in Conductor.
+	Metrics string
+
 	// Engines are the engines that this host may use.
 	Engines []site.Engine
 	// Iptables is the flavour of iptables to use.
@@ -108,6 +111,8 @@ type Conductor struct {
 	Listen string
 	Token  site.Secret
 	TLS    ServerTLS
+	// Metrics is a TCP address for metrics and probes alone, which needs no credentials. It may be empty.
+	Metrics string
 	// Advertise is the URL by which agents and standbys reach this conductor. It may be empty without Listen.
 	Advertise string
 	// Round is the time between two corrections for load.

@@ -29,7 +29,7 @@ func Status(w io.Writer, s *api.Status, now time.Time) error {
 	p.agents(s, now)
 	p.overrides(s, now)
 	p.history(s.History, now)
-	if notes := notes(s); len(notes) > 0 {
+	if notes := Notes(s); len(notes) > 0 {
 		p.line("")
 		for _, note := range notes {
 			p.line("! %s", note)
@@ -140,8 +140,8 @@ func (p *page) agents(s *api.Status, now time.Time) {
 	}
 }
 
-// notes lists all that an operator should know of.
-func notes(s *api.Status) []string {
+// Notes lists all that an operator should know of.
+func Notes(s *api.Status) []string {
 	notes := slices.Clone(s.Warnings)
 	for _, svc := range s.Services {
 		if svc.Dark {

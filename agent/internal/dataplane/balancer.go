@@ -32,6 +32,8 @@ type Balancer struct {
 	failed    map[site.Engine]failures
 	columns   columnCache
 	ipvsStats ipvsengine.Stats
+	// ipvsStale says that ipvsStats are not from the last pass.
+	ipvsStale bool
 	ipvsDrift map[string]uint64
 	// filterProblems say why rules are not applied.
 	filterProblems []string
@@ -77,7 +79,7 @@ func (b *Balancer) Apply(ctx context.Context, want *Desired) map[string]Outcome 
 	for i := range want.Services {
 		placed[want.Services[i].Name] = place(&want.Services[i].Frontend, b.lacks)
 	}
-	steady := want == b.applied && b.failed[site.IPVS].all == nil && len(b.failed[site.IPVS].byService) == 0
+	steady := want == b.applied && !b.ipvsStale && b.failed[site.IPVS].all == nil && len(b.failed[site.IPVS].byService) == 0
 
 	failed := map[site.Engine]failures{}
 	failed[site.IPVS] = b.applyIPVS(ctx, want, func(name string) bool {
@@ -155,8 +157,7 @@ func (b *Balancer) readIPVS(ctx context.Context, steady bool) {
 		return
 	}
 	stats, err := b.ipvs.Stats(ctx)
-	if err != nil {
-		b.applied = nil
+	if b.ipvsStale = err != nil; b.ipvsStale {
 		return
 	}
 	for driver, writes := range stats.Writes {
@@ -198,14 +199,8 @@ func (b *Balancer) Counters() Counters {
 	if b.xdp != nil {
 		c.addEBPF(b.xdp.Stats())
 	}
-	for name, svc := range b.ipvsStats.Services {
-		c.Traffic[name] = ebpf.Traffic{Packets: svc.Packets, Bytes: svc.Bytes}
-		c.Entries[name] = map[string]uint64{}
-		for backend, counters := range svc.Backends {
-			if counters.Connections > 0 {
-				c.Entries[name][backend] = counters.Connections
-			}
-		}
+	if b.applied != nil {
+		c.addIPVS(b.ipvsStats, b.applied.Services)
 	}
 	return c
 }

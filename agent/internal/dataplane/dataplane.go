@@ -3,10 +3,7 @@ package dataplane
 
 import (
 	"errors"
-	"fmt"
-	"maps"
 	"net/netip"
-	"slices"
 
 	"fairlead/ebpf"
 	"fairlead/internal/site"
@@ -34,23 +31,6 @@ type Outcome struct {
 	Err error
 	// Note says why Engine is not the one that the service names.
 	Note string
-}
-
-// Counters is what a role has counted.
-type Counters struct {
-	Traffic map[string]ebpf.Traffic
-	Drops   map[string]uint64
-	Rules   map[string]ebpf.RuleStats
-	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
-	Entries map[string]map[string]uint64
-	// Drift counts repairs by driver.
-	Drift map[string]uint64
-	// Problems are those that belong to no one service.
-	Problems []string
-}
-
-func newCounters() Counters {
-	return Counters{Traffic: map[string]ebpf.Traffic{}, Drops: map[string]uint64{}, Drift: map[string]uint64{}, Entries: map[string]map[string]uint64{}}
 }
 
 // failures is the result of applying services to an engine.
@@ -87,26 +67,4 @@ func splitFailures(err error) failures {
 	}
 	walk(err)
 	return f
-}
-
-func (c *Counters) addEBPF(stats ebpf.Stats, err error) {
-	if err != nil {
-		c.Problems = append(c.Problems, fmt.Sprintf("read the eBPF counters: %v", err))
-		return
-	}
-	maps.Copy(c.Traffic, stats.Services)
-	maps.Copy(c.Drops, stats.Drops)
-	c.Rules = stats.Rules
-	c.Drift["ebpf"] = stats.Repairs
-	c.Problems = append(c.Problems, stats.Warnings...)
-	for _, i := range stats.Interfaces {
-		if i.Fallback != "" {
-			c.Problems = append(c.Problems, fmt.Sprintf("XDP runs in the slower generic mode on %s: %s", i.Name, i.Fallback))
-		}
-	}
-	for _, address := range slices.SortedFunc(maps.Keys(stats.Backends), netip.Addr.Compare) {
-		if why := stats.Backends[address].Unreachable; why != "" {
-			c.Problems = append(c.Problems, fmt.Sprintf("backend %v is out of reach: %s", address, why))
-		}
-	}
 }

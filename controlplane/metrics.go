@@ -1,0 +1,31 @@
+package controlplane
+
+import (
+	"fmt"
+	"time"
+
+	"fairlead/internal/metrics"
+)
+
+// stallTime is how long an active conductor may go without a decision before it counts as hung.
+const stallTime = 5 * time.Minute
+
+// daemon returns the conductor's metrics and probes. A standby is ready, since it passes requests on.
+func (n *candidate) daemon() metrics.Daemon {
+	return metrics.Daemon{Live: n.live, Ready: func() error { return nil }, Collect: func(s *metrics.Sink) {
+		t := n.term.Load()
+		if s.Flag("conductor_active", "Whether this conductor is the active one.", t != nil); t != nil {
+			status := t.describe()
+			s.Site(&status, time.Now())
+		}
+	}}
+}
+
+func (n *candidate) live() error {
+	if t := n.term.Load(); t != nil {
+		if since := t.decided.Load(); since != nil && time.Since(*since) > stallTime {
+			return fmt.Errorf("no decision has been made for %v", time.Since(*since).Round(time.Second))
+		}
+	}
+	return nil
+}

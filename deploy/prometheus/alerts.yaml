@@ -1,0 +1,52 @@
+groups:
+  - name: fairlead
+    rules:
+      - alert: FairleadNoActiveConductor
+        expr: max(fairlead_conductor_active) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+      - alert: FairleadServiceDark
+        expr: fairlead_service_dark == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Service {{ $labels.service }} has no healthy backend."}
+      - alert: FairleadServiceOverwhelmed
+        expr: fairlead_service_overwhelmed == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "Most backends of {{ $labels.service }} fail their checks, and are left in."}
+      - alert: FairleadServiceNotForwarded
+        expr: fairlead_service_forwarded == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "A balancer does not forward {{ $labels.service }}; fairlead status says why."}
+      - alert: FairleadBGPSessionDown
+        expr: fairlead_bgp_session_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "The BGP session with {{ $labels.peer }} is down."}
+      - alert: FairleadAgentSilent
+        expr: fairlead_site_agent_silent == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Agent {{ $labels.agent }} is silent, and changes no longer wait for it."}
+      - alert: FairleadAgentOutOfTouch
+        expr: fairlead_agent_in_touch == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "An agent cannot fetch or store snapshots, and forwards by its last one."}
+      - alert: FairleadKernelDiffers
+        expr: fairlead_agent_diverged == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "An agent cannot make its kernel match the snapshot."}
+      - alert: FairleadDrift
+        expr: increase(fairlead_drift_repairs_total[15m]) > 3
+        labels: {severity: warning}
+        annotations: {summary: "Something keeps undoing the work of the {{ $labels.driver }} driver."}
+      - alert: FairleadBucketsPinned
+        expr: fairlead_service_pinned_buckets > 0
+        for: 2h
+        labels: {severity: info}
+        annotations: {summary: "Long-lived connections keep the table of {{ $labels.service }} from changing."}

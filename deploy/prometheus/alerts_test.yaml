@@ -1,0 +1,76 @@
+# For promtool test rules: each alert is quiet at first, and then fires.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_conductor_active', values: 1x4 0x200}
+      - {series: 'fairlead_service_dark{service="web"}', values: 0x4 1x200}
+      - {series: 'fairlead_service_overwhelmed{service="web"}', values: 0x4 1x200}
+      - {series: 'fairlead_service_forwarded{service="web"}', values: 1x4 0x200}
+      - {series: 'fairlead_bgp_session_up{peer="198.51.100.1"}', values: 1x4 0x200}
+      - {series: 'fairlead_site_agent_silent{agent="lb1"}', values: 0x4 1x200}
+      - {series: 'fairlead_agent_in_touch', values: 1x4 0x200}
+      - {series: 'fairlead_agent_diverged', values: 0x4 1x200}
+      - {series: 'fairlead_drift_repairs_total{driver="ipvs"}', values: 0x4 1+1x200}
+      - {series: 'fairlead_service_pinned_buckets{service="web"}', values: 0x4 7x200}
+    alert_rule_test:
+      - {alertname: FairleadNoActiveConductor, eval_time: 3m}
+      - alertname: FairleadNoActiveConductor
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+      - {alertname: FairleadServiceDark, eval_time: 3m}
+      - alertname: FairleadServiceDark
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, service: "web"}
+            exp_annotations: {summary: "Service web has no healthy backend."}
+      - {alertname: FairleadServiceOverwhelmed, eval_time: 3m}
+      - alertname: FairleadServiceOverwhelmed
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, service: "web"}
+            exp_annotations: {summary: "Most backends of web fail their checks, and are left in."}
+      - {alertname: FairleadServiceNotForwarded, eval_time: 3m}
+      - alertname: FairleadServiceNotForwarded
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: "web"}
+            exp_annotations: {summary: "A balancer does not forward web; fairlead status says why."}
+      - {alertname: FairleadBGPSessionDown, eval_time: 3m}
+      - alertname: FairleadBGPSessionDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: "198.51.100.1"}
+            exp_annotations: {summary: "The BGP session with 198.51.100.1 is down."}
+      - {alertname: FairleadAgentSilent, eval_time: 9m}
+      - alertname: FairleadAgentSilent
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: "lb1"}
+            exp_annotations: {summary: "Agent lb1 is silent, and changes no longer wait for it."}
+      - {alertname: FairleadAgentOutOfTouch, eval_time: 9m}
+      - alertname: FairleadAgentOutOfTouch
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "An agent cannot fetch or store snapshots, and forwards by its last one."}
+      - {alertname: FairleadKernelDiffers, eval_time: 3m}
+      - alertname: FairleadKernelDiffers
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "An agent cannot make its kernel match the snapshot."}
+      - {alertname: FairleadDrift, eval_time: 5m}
+      - alertname: FairleadDrift
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, driver: "ipvs"}
+            exp_annotations: {summary: "Something keeps undoing the work of the ipvs driver."}
+      - {alertname: FairleadBucketsPinned, eval_time: 1h}
+      - alertname: FairleadBucketsPinned
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {severity: info, service: "web"}
+            exp_annotations: {summary: "Long-lived connections keep the table of web from changing."}
