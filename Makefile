@@ -43,6 +43,9 @@ guest-run: labrun
 	@scripts/install debian $(GUEST_DEBIAN)
 	@$(LABRUN) guest sh -c $(call pattern,CMD,uname -a)
 
+# GLB and KATRAN name other balancers' XDP objects, to be measured in the same run.
+bench: export FAIRLEAD_GLB = $(abspath $(GLB))
+bench: export FAIRLEAD_KATRAN = $(abspath $(KATRAN))
 bench: test-tools labrun
 	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) -json $(call pattern,JSON,) bench $(PKG)
 

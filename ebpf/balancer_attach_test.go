@@ -18,7 +18,7 @@ import (
 	"fairlead/internal/lab/labtest"
 )
 
-func newXDPProgram(t *testing.T, code ...asm.Instruction) *cilium.Program {
+func newXDPProgram(t testing.TB, code ...asm.Instruction) *cilium.Program {
 	t.Helper()
 	program, err := cilium.NewProgram(&cilium.ProgramSpec{
 		Name: "theirs", Type: cilium.XDP, AttachType: cilium.AttachXDP, Flags: unix.BPF_F_XDP_HAS_FRAGS, License: "Dual BSD/GPL", Instructions: code,
@@ -250,6 +250,18 @@ func checkOperatorProgram(t *testing.T) {
 	pinOperatorProgram(t, r.config.Program, 14+100)
 	r.apply(rigState(rigService("web", rigA4)))
 	expect(100, 200, rigA4)
+
+	// The filter comes first, and a capture tells the two apart.
+	filtered := rigState(rigService("web", rigA4))
+	filtered.Filter = []Rule{{Name: "one", SourcePorts: []PortRange{{1, 1}}}}
+	r.apply(filtered)
+	capture, err := r.StartCapture(CaptureConfig{Count: 9})
+	labtest.Must(t, err)
+	r.run(sizedPacket(atPort(rigClient4, 1), rigVIP4, 100))
+	expect(100, 200, rigA4)
+	if fates, _ := captured(t, capture); strings.Join(fates, " ") != "filter program "+rigA4.String() {
+		t.Errorf("captured %q", fates)
+	}
 
 	defer newFrameTap(t, r.router, "eth0").stream()()
 	r.restart()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"fairlead/internal/lab/labtest"
@@ -56,6 +57,8 @@ func balancerCase(b *testing.B, name string, state State, traffic costTraffic, a
 	}}
 }
 
+var nonVIPTraffic = costTraffic{vip: netip.AddrPortFrom(rigHost4, 22), flows: 1 << 20}
+
 func balancerCases(b *testing.B) []costCase {
 	traffic4, traffic6 := costTraffic{vip: rigVIP4, flows: 1 << 20}, costTraffic{vip: rigVIP6, flows: 1 << 20}
 	maglev, adaptive, fou, outer6 := benchService(Maglev), benchService(Adaptive), benchService(Maglev), benchService(Maglev)
@@ -71,11 +74,11 @@ func balancerCases(b *testing.B) []costCase {
 			costTraffic{vip: rigVIP4, flows: 1 << 20, prefixes: prefixes}, "maglev-fou")
 	}
 
-	other := balancerCase(b, "non-vip", rigState(maglev), costTraffic{vip: netip.AddrPortFrom(rigHost4, 22), flows: 1 << 20})
+	other := balancerCase(b, "non-vip", rigState(maglev), nonVIPTraffic, "glb-non-vip")
 	other.action, other.handled = actionPass, nil
 	return []costCase{
-		balancerCase(b, "maglev", rigState(maglev), traffic4),
-		balancerCase(b, "adaptive", rigState(adaptive), traffic4),
+		balancerCase(b, "maglev", rigState(maglev), traffic4, peerNames...),
+		balancerCase(b, "adaptive", rigState(adaptive), traffic4, peerNames...),
 		balancerCase(b, "syn-flood", rigState(maglev), costTraffic{vip: rigVIP4, flows: 1 << 28, syn: true}, "maglev"),
 		balancerCase(b, "maglev-fou", rigState(fou), traffic4),
 		many(10, 100), many(100, 100), many(1000, 4), many(1000, 16), many(1000, 100),
@@ -89,7 +92,7 @@ func balancerCases(b *testing.B) []costCase {
 // BenchmarkPacket reports the cost of a packet, as docs/performance.md describes. Further programs join it as cases.
 func BenchmarkPacket(b *testing.B) {
 	labtest.NeedRoot(b)
-	reportCosts(b, balancerCases(b))
+	reportCosts(b, slices.Concat(balancerCases(b), filterCases(b), peerCases(b, true)))
 }
 
 // BenchmarkBackendChange reports what it takes to put a new table for one of 1,000 services into the kernel.

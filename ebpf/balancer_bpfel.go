@@ -104,6 +104,25 @@ const (
 	balancerFeatureFEATURE_QUIC     balancerFeature = 64
 )
 
+type balancerFilterFields struct {
+	_             structs.HostLayout
+	Unreadable    uint8
+	Version       uint8
+	Protocol      uint8
+	Fragment      uint8
+	Source4       uint32
+	Destination4  uint32
+	SourcePort    uint32
+	Port          uint32
+	Flags         uint32
+	Length        uint32
+	PayloadLength uint32
+	Source6       [2]uint64
+	Destination6  [2]uint64
+	PayloadStart  uint32
+	_             [4]byte
+}
+
 type balancerHeader struct {
 	_       structs.HostLayout
 	Key     [2]uint64
@@ -145,6 +164,20 @@ type balancerPrefix struct {
 	Mask    [2]uint64
 }
 
+type balancerRuleAction struct {
+	_        structs.HostLayout
+	Expires  uint64
+	Interval uint64
+	Spent    uint64
+}
+
+type balancerRuleCounter struct {
+	_            structs.HostLayout
+	Dropped      uint64
+	DroppedBytes uint64
+	Passed       uint64
+}
+
 type balancerService struct {
 	_          structs.HostLayout
 	First      uint32
@@ -183,6 +216,8 @@ const (
 	balancerMapCaptureRing         = "capture_ring"
 	balancerMapCaptureScratch      = "capture_scratch"
 	balancerMapCounters            = "counters"
+	balancerMapFilterActions       = "filter_actions"
+	balancerMapFilterCounters      = "filter_counters"
 	balancerMapImages              = "images"
 	balancerProgBalancer           = "balancer"
 	balancerProgCapturePacket      = "capture_packet"
@@ -195,6 +230,7 @@ const (
 	balancerVarExportDetail        = "export_detail"
 	balancerVarExportDrop          = "export_drop"
 	balancerVarExportFeature       = "export_feature"
+	balancerVarExportFilterFields  = "export_filter_fields"
 	balancerVarExportHeader        = "export_header"
 	balancerVarExportImageLimit    = "export_image_limit"
 	balancerVarExportLimit         = "export_limit"
@@ -261,6 +297,8 @@ type balancerMapSpecs struct {
 	CaptureRing    *ebpf.MapSpec `ebpf:"capture_ring"`
 	CaptureScratch *ebpf.MapSpec `ebpf:"capture_scratch"`
 	Counters       *ebpf.MapSpec `ebpf:"counters"`
+	FilterActions  *ebpf.MapSpec `ebpf:"filter_actions"`
+	FilterCounters *ebpf.MapSpec `ebpf:"filter_counters"`
 	Images         *ebpf.MapSpec `ebpf:"images"`
 }
 
@@ -276,6 +314,7 @@ type balancerVariableSpecs struct {
 	ExportDetail        *ebpf.VariableSpec `ebpf:"export_detail"`
 	ExportDrop          *ebpf.VariableSpec `ebpf:"export_drop"`
 	ExportFeature       *ebpf.VariableSpec `ebpf:"export_feature"`
+	ExportFilterFields  *ebpf.VariableSpec `ebpf:"export_filter_fields"`
 	ExportHeader        *ebpf.VariableSpec `ebpf:"export_header"`
 	ExportImageLimit    *ebpf.VariableSpec `ebpf:"export_image_limit"`
 	ExportLimit         *ebpf.VariableSpec `ebpf:"export_limit"`
@@ -311,6 +350,8 @@ type balancerMaps struct {
 	CaptureRing    *ebpf.Map `ebpf:"capture_ring"`
 	CaptureScratch *ebpf.Map `ebpf:"capture_scratch"`
 	Counters       *ebpf.Map `ebpf:"counters"`
+	FilterActions  *ebpf.Map `ebpf:"filter_actions"`
+	FilterCounters *ebpf.Map `ebpf:"filter_counters"`
 	Images         *ebpf.Map `ebpf:"images"`
 }
 
@@ -320,6 +361,8 @@ func (m *balancerMaps) Close() error {
 		m.CaptureRing,
 		m.CaptureScratch,
 		m.Counters,
+		m.FilterActions,
+		m.FilterCounters,
 		m.Images,
 	)
 }
@@ -336,6 +379,7 @@ type balancerVariables struct {
 	ExportDetail        *ebpf.Variable `ebpf:"export_detail"`
 	ExportDrop          *ebpf.Variable `ebpf:"export_drop"`
 	ExportFeature       *ebpf.Variable `ebpf:"export_feature"`
+	ExportFilterFields  *ebpf.Variable `ebpf:"export_filter_fields"`
 	ExportHeader        *ebpf.Variable `ebpf:"export_header"`
 	ExportImageLimit    *ebpf.Variable `ebpf:"export_image_limit"`
 	ExportLimit         *ebpf.Variable `ebpf:"export_limit"`

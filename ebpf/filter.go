@@ -16,12 +16,13 @@ import (
 	"fairlead/ebpf/internal/classify"
 )
 
-//go:generate bpf/compile filter -type fields
-
 // filterSlots leaves room for the rules of a program and those of the one that replaces it.
 const filterSlots = 2 * maxRules
 
-var filterSpec = sync.OnceValues(loadFilter)
+// filterMatch is the function of bpf/filter.h that the rules are compiled into.
+const filterMatch = "filter_match"
+
+var filterSpec = sync.OnceValues(loadBalancer)
 
 // dropFilter holds what outlasts the programs that its rules are compiled into. Its zero value has no rules.
 type dropFilter struct {
@@ -35,13 +36,14 @@ type dropFilter struct {
 type filterVersion struct {
 	rules map[string]*filterSlot
 	code  asm.Instructions
+	maps  map[string]*cilium.Map
 }
 
 type filterSlot struct {
 	// rule has no Expires, which is in the action and so can change in place.
 	rule   Rule
 	index  uint32
-	action filterAction
+	action balancerRuleAction
 }
 
 // compile makes a set of rules the latest version. That stays the same one if only times of expiry differ.
@@ -100,7 +102,7 @@ func (f *dropFilter) makeMaps() error {
 	if err != nil {
 		return err
 	}
-	for name, m := range map[string]**cilium.Map{"filter_actions": &f.actions, "filter_counters": &f.counters} {
+	for name, m := range map[string]**cilium.Map{balancerMapFilterActions: &f.actions, balancerMapFilterCounters: &f.counters} {
 		if *m != nil {
 			continue
 		}
@@ -126,12 +128,12 @@ func (f *dropFilter) takeSlot(taken map[uint32]bool) uint32 {
 
 // write sets a slot's action if it is fresh, or if its expiry or the wall clock has moved.
 func (f *dropFilter) write(slot *filterSlot, expires time.Time, fresh bool) error {
-	action := filterAction{Expires: monotonic(expires)}
+	action := balancerRuleAction{Expires: monotonic(expires)}
 	if rate := uint64(slot.rule.Rate); rate != 0 {
 		action.Interval = (uint64(time.Second) + rate/2) / rate
 	}
 	if fresh {
-		if err := f.counters.Put(slot.index, []filterCounter{}); err != nil {
+		if err := f.counters.Put(slot.index, []balancerRuleCounter{}); err != nil {
 			return err
 		}
 	} else if time.Duration(action.Expires-slot.action.Expires).Abs() < 100*time.Millisecond {
@@ -175,19 +177,19 @@ func (f *dropFilter) generate(version *filterVersion, rules []Rule) error {
 			limits = append(limits, boxes...)
 		}
 	}
-	_, fixed := cutFunction(spec.Programs["filter_alone"].Instructions, "filter_alone")
-	stub, fixed := cutFunction(fixed, "filter_match")
-	if err := errors.Join(fixed.AssociateMap("filter_actions", f.actions), fixed.AssociateMap("filter_counters", f.counters)); err != nil {
-		return err
-	}
+	stub, _ := cutFunction(spec.Programs[balancerProgFilterGate].Instructions, filterMatch)
 	match := classify.Program{Func: btf.FuncMetadata(&stub[0]), PayloadStart: parsedField(&parsed.PayloadStart), Found: "filter_found"}
-	version.code = slices.Concat(fixed, match.Generate(drops, limits))
+	version.code = match.Generate(drops, limits)
+	version.maps = map[string]*cilium.Map{balancerMapFilterActions: f.actions, balancerMapFilterCounters: f.counters}
 	return nil
 }
 
-// link returns a program with the version in place of its own filter_judge.
-func (v *filterVersion) link(program asm.Instructions) asm.Instructions {
-	_, rest := cutFunction(program, "filter_judge")
+// link returns the instructions of a program that includes bpf/filter.h, with the version's code and maps.
+func (v *filterVersion) link(spec *cilium.CollectionSpec, program string, replacements map[string]*cilium.Map) asm.Instructions {
+	for name, m := range v.maps {
+		spec.Maps[name].MaxEntries, replacements[name] = filterSlots, m
+	}
+	_, rest := cutFunction(spec.Programs[program].Instructions, filterMatch)
 	return append(rest, v.code...)
 }
 
@@ -206,7 +208,7 @@ func (f *dropFilter) stats(version *filterVersion) (rules map[string]RuleStats, 
 }
 
 func (f *dropFilter) read(slot uint32) (sum RuleStats, err error) {
-	var perCPU []filterCounter
+	var perCPU []balancerRuleCounter
 	if err := f.counters.Lookup(slot, &perCPU); err != nil {
 		return sum, fmt.Errorf("read the filter's counters: %w", err)
 	}

@@ -15,6 +15,8 @@ import (
 	"fairlead/internal/lab/labtest"
 )
 
+//go:generate bpf/compile filter -output-suffix _test -no-global-types
+
 // loneFilter runs the filter with no balancer around it.
 type loneFilter struct {
 	dropFilter
@@ -37,13 +39,13 @@ func (f *loneFilter) set(rules ...Rule) bool {
 	if labtest.Must(f.tb, f.compile(rules)); f.latest == old {
 		return false
 	}
-	spec, err := filterSpec()
+	spec, err := loadFilter()
 	labtest.Must(f.tb, err, f.program.Close())
-	program := spec.Programs["filter_alone"].Copy()
-	program.Instructions, _ = cutFunction(program.Instructions, "filter_alone")
-	program.Instructions = f.latest.link(program.Instructions)
-	f.program, err = cilium.NewProgram(program)
-	labtest.Must(f.tb, err)
+	options := cilium.CollectionOptions{MapReplacements: map[string]*cilium.Map{}}
+	spec.Programs[filterProgFilterAlone].Instructions = f.latest.link(spec, filterProgFilterAlone, options.MapReplacements)
+	var loaded filterPrograms
+	labtest.Must(f.tb, spec.LoadAndAssign(&loaded, &options))
+	f.program = loaded.FilterAlone
 	return true
 }
 

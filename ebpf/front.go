@@ -19,23 +19,24 @@ type front struct {
 
 // link returns a program's instructions: those of first, the balancer's, and the front's around them.
 func (f front) link(spec *cilium.CollectionSpec, name string, first asm.Instructions, replacements map[string]*cilium.Map) (asm.Instructions, error) {
-	const xdpDrop = 1
-	balancer := slices.Clone(spec.Programs[balancerProgBalancer].Instructions)
-	signature := btf.FuncMetadata(&balancer[0]).Type
-	balancer[0] = btf.WithFuncMetadata(balancer[0], nil)
-	chain := slices.Concat(first, balancer)
+	const next = "chain_next"
+	chain := slices.Clone(spec.Programs[balancerProgBalancer].Instructions)
+	signature := btf.FuncMetadata(&chain[0]).Type
+	chain[0] = btf.WithFuncMetadata(chain[0], nil)
+	chain = slices.Concat(first, chain)
 	if f.filter != nil {
-		gate := asm.Instructions{
-			asm.Mov.Reg(asm.R6, asm.R1),
-			asm.Call.Label(balancerProgFilterGate),
-			asm.JNE.Imm32(asm.R0, xdpDrop, "kept"),
-			asm.Return(),
-			asm.Mov.Reg(asm.R1, asm.R6).WithSymbol("kept"),
+		const kept = "filter_kept"
+		_, gate := cutFunction(f.filter.link(spec, balancerProgFilterGate, replacements), next)
+		gate, called := cutFunction(gate, balancerProgFilterGate)
+		for i := range gate {
+			if gate[i].Reference() == next {
+				gate[i] = asm.Ja.Label(kept)
+			}
 		}
-		chain = slices.Concat(gate, chain, f.filter.link(spec.Programs[balancerProgFilterGate].Instructions))
+		chain[0] = chain[0].WithSymbol(kept)
+		chain = slices.Concat(gate, chain, called)
 	}
 	if f.capture != nil {
-		const next = "capture_next"
 		if err := spec.Variables[balancerVarCaptureService].Set(f.captured); err != nil {
 			return nil, fmt.Errorf("set the capture's service: %w", err)
 		}

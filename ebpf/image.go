@@ -8,7 +8,7 @@ import (
 )
 
 // The records and limits of bpf/image.h are generated with the balancer, and serve both programs.
-//go:generate bpf/compile balancer -type drop -type feature -type limit -type image_limit -type maglev -type service_flag -type backend_flag -type header -type backend -type detail -type prefix -type service -type capture -type capture_record
+//go:generate bpf/compile balancer -type drop -type feature -type limit -type image_limit -type maglev -type service_flag -type backend_flag -type header -type backend -type detail -type prefix -type service -type filter_fields -type capture -type capture_record
 
 const cacheLine = 64
 

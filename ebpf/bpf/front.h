@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
 // What may run around the balancer: the drop filter's gate, and a capture. Each is written as a program so that the
-// loader finds it. front.go makes it a function of the balancer's program, only for as long as it is in use.
+// loader finds it. front.go makes it a part of the balancer's program, only for as long as it is in use.
 #pragma once
 
 #include "balancer.h"
@@ -51,24 +51,27 @@ INLINE bool is_for_vip(struct xdp_md *ctx, struct arrival *packet)
 	return HAS(VIP6) && type == bpf_htons(ETHER_IP6) && find_vip(packet, true);
 }
 
-// filter_judge stands in for the one of filter.c. Being weak keeps the compiler from relying on this body.
-__weak __noinline int filter_judge(struct xdp_md *ctx, u32 offset, u32 version)
+// chain_next stands in for what comes after its caller. Being weak keeps the compiler from relying on this body.
+__weak __noinline int chain_next(struct xdp_md *ctx)
 {
-	return FILTER_KEEP;
+	return XDP_PASS;
 }
 
+// The gate's call of chain_next becomes a jump: under some of the kernel's mitigations, a return costs as much as the
+// whole filter.
 SEC("xdp.frags")
 int filter_gate(struct xdp_md *ctx)
 {
 	struct arrival packet;
 
-	if (!is_for_vip(ctx, &packet))
-		return XDP_PASS;
-	int verdict = filter_judge(ctx, packet.link_size, packet.v6 ? 6 : 4);
-	if (verdict == FILTER_KEEP)
-		return XDP_PASS;
-	count(verdict == FILTER_DROP ? DROP_FILTER : DROP_MALFORMED, 0);
-	return XDP_DROP;
+	if (is_for_vip(ctx, &packet)) {
+		int verdict = filter_judge(ctx, packet.link_size, packet.v6 ? 6 : 4);
+		if (verdict != FILTER_KEEP) {
+			count(verdict == FILTER_DROP ? DROP_FILTER : DROP_MALFORMED, 0);
+			return XDP_DROP;
+		}
+	}
+	return chain_next(ctx);
 }
 
 enum capture {
@@ -146,12 +149,6 @@ __noinline int capture_wants(struct xdp_md *ctx)
 	return !capture_service || (packet.v6 ? is_for_captured_service(&packet, true) : is_for_captured_service(&packet, false));
 }
 
-// capture_next stands in for the whole chain.
-__weak __noinline int capture_next(struct xdp_md *ctx)
-{
-	return XDP_PASS;
-}
-
 INLINE u64 drops_so_far(u32 reason)
 {
 	const struct counter *counter = bpf_map_lookup_elem(&counters, &reason);
@@ -178,21 +175,21 @@ int capture_packet(struct xdp_md *ctx)
 	struct capture_scratch *scratch = bpf_map_lookup_elem(&capture_scratch, &zero);
 
 	if (!request || !scratch || request->taken >= request->limit || !capture_wants(ctx))
-		return capture_next(ctx);
+		return chain_next(ctx);
 
 	struct capture_record *record = &scratch->record;
 	record->length = bpf_xdp_get_buff_len(ctx);
 	u64 kept = (record->length < request->length ? record->length : request->length) - 1;
 	OPAQUE(kept);
 	if (kept >= CAPTURE_FRAME)
-		return capture_next(ctx);
+		return chain_next(ctx);
 	OPAQUE(kept);
 	record->kept = ++kept;
 	bpf_xdp_load_bytes(ctx, 0, scratch->frame, kept);
 	for (u32 reason = 0; reason < DROP_REASONS; reason++)
 		scratch->drops[reason] = drops_so_far(reason);
 
-	const int action = capture_next(ctx);
+	const int action = chain_next(ctx);
 
 	record->fate = fate_of(ctx, scratch, action);
 	if (!(request->fates >> record->fate & 1))

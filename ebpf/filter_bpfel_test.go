@@ -8,51 +8,18 @@ import (
 	_ "embed"
 	"fmt"
 	"io"
-	"structs"
 
 	"github.com/cilium/ebpf"
 )
-
-type filterAction struct {
-	_        structs.HostLayout
-	Expires  uint64
-	Interval uint64
-	Spent    uint64
-}
-
-type filterCounter struct {
-	_            structs.HostLayout
-	Dropped      uint64
-	DroppedBytes uint64
-	Passed       uint64
-}
-
-type filterFields struct {
-	_             structs.HostLayout
-	Unreadable    uint8
-	Version       uint8
-	Protocol      uint8
-	Fragment      uint8
-	Source4       uint32
-	Destination4  uint32
-	SourcePort    uint32
-	Port          uint32
-	Flags         uint32
-	Length        uint32
-	PayloadLength uint32
-	Source6       [2]uint64
-	Destination6  [2]uint64
-	PayloadStart  uint32
-	_             [4]byte
-}
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	filterMapFilterActions  = "filter_actions"
-	filterMapFilterCounters = "filter_counters"
-	filterProgFilterAlone   = "filter_alone"
+	filterMapFilterActions      = "filter_actions"
+	filterMapFilterCounters     = "filter_counters"
+	filterProgFilterAlone       = "filter_alone"
+	filterVarExportFilterFields = "export_filter_fields"
 )
 
 // loadFilter returns the embedded CollectionSpec for filter.
@@ -112,6 +79,7 @@ type filterMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type filterVariableSpecs struct {
+	ExportFilterFields *ebpf.VariableSpec `ebpf:"export_filter_fields"`
 }
 
 // filterObjects contains all objects after they have been loaded into the kernel.
@@ -149,6 +117,7 @@ func (m *filterMaps) Close() error {
 //
 // It can be passed to loadFilterObjects or ebpf.CollectionSpec.LoadAndAssign.
 type filterVariables struct {
+	ExportFilterFields *ebpf.Variable `ebpf:"export_filter_fields"`
 }
 
 // filterPrograms contains all programs after they have been loaded into the kernel.
@@ -175,5 +144,5 @@ func _FilterClose(closers ...io.Closer) error {
 
 // Do not access this directly.
 //
-//go:embed filter_bpfel.o
+//go:embed filter_bpfel_test.o
 var _FilterBytes []byte
