@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"fmt"
 	"image/png"
 	"math"
@@ -103,30 +104,36 @@ func TestMetricsProbesAndPage(t *testing.T) {
 
 	t.Run("page", func(t *testing.T) {
 		s := s.on(t)
-		s.run(0, "drain", "web1", "--reason", `<b id="bold">new disk</b>`)
-		token, err := os.ReadFile(filepath.Join(s.Dir, "token"))
-		s.must(err)
 		s.await(func() error {
 			if b := s.status().Services[0].Backends[0]; b.Load == nil || b.State != api.Draining {
 				return fmt.Errorf("web1 is %+v", b)
 			}
 			return nil
 		})
-		shot := filepath.Join(s.Dir, "page.png")
-		dom := s.exec(s.Conductor, "chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server", "--disable-background-networking",
-			"--disable-component-update", "--user-data-dir="+filepath.Join(s.Dir, "chromium"), "--window-size=1100,760", "--hide-scrollbars",
-			"--screenshot="+shot, "--dump-dom", fmt.Sprintf("http://any:%s@%v:7470/", strings.TrimSpace(string(token)), s.Conductor.IPv4))
-		s.must(contains("the page", dom, "<h2>web</h2>", "draining", "connections left", "agrees", "data:image/png", "&lt;b id=", "lb2"))
-		if strings.Contains(dom, "<b ") || strings.Contains(dom, "<script") {
-			t.Errorf("the page has markup that it should not:\n%s", dom)
-		}
+		// The manual's picture comes from here.
+		shot := cmp.Or(os.Getenv("FAIRLEAD_SCREENSHOT"), filepath.Join(s.Dir, "page.png"))
+		dom := s.browse("--screenshot=" + shot)
+		s.must(contains("the page", dom, "<h2>web</h2>", "draining", "connections left", "agrees", "data:image/png", "lb2"))
 		if colours := countColours(t, shot); colours < 50 {
 			t.Errorf("the screenshot has only %d colours", colours)
 		}
-		if keep := os.Getenv("FAIRLEAD_SCREENSHOT"); keep != "" {
-			s.exec(s.Conductor, "cp", shot, keep)
+
+		s.run(0, "drain", "web1", "--reason", `<b id="bold">new disk</b>`)
+		if dom = s.browse(); !strings.Contains(dom, "&lt;b id=") || strings.Contains(dom, "<b ") || strings.Contains(dom, "<script") {
+			t.Errorf("a reason is not shown as text:\n%s", dom)
 		}
 	})
+}
+
+// browse opens the status page in Chromium, and returns the document that it made of it.
+func (s *testSite) browse(flags ...string) string {
+	s.t.Helper()
+	token, err := os.ReadFile(filepath.Join(s.Dir, "token"))
+	s.must(err)
+	return s.exec(s.Conductor, "chromium", append(flags, "--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server",
+		"--disable-background-networking", "--disable-component-update", "--user-data-dir="+filepath.Join(s.Dir, "chromium"),
+		"--window-size=1100,745", "--hide-scrollbars", "--dump-dom",
+		fmt.Sprintf("http://any:%s@%v:7470/", strings.TrimSpace(string(token)), s.Conductor.IPv4))...)
 }
 
 func countColours(t *testing.T, path string) int {
