@@ -19,8 +19,9 @@ const (
 	deviceGroup = 0x464c46
 	outerTTL    = 64
 
-	encapFOU       = 1 // TUNNEL_ENCAP_FOU
-	encapChecksum6 = 2 // TUNNEL_ENCAP_FLAG_CSUM6
+	encapFOU         = 1    // TUNNEL_ENCAP_FOU
+	encapChecksum6   = 2    // TUNNEL_ENCAP_FLAG_CSUM6
+	allowLocalRemote = 0x40 // IP6_TNL_F_ALLOW_LOCAL_REMOTE
 
 	overhead4 = 20 + 8
 	overhead6 = 40 + 8
@@ -41,27 +42,41 @@ type tunnel struct {
 
 type encap struct{ kind, flags, sourcePort, port uint16 }
 
-func deviceName(r Route) string {
+// leg is a route on this host.
+type leg struct {
+	Route
+	// hairpin is set where the backend is this host, and is reached by tunnel all the same.
+	hairpin bool
+}
+
+// shared reports whether the route can name its backend as the gateway of a device with no remote. The kernel takes
+// neither an IPv6 address nor one of its own for that.
+func (r leg) shared() bool { return r.Backend.Is4() && !r.hairpin }
+
+func deviceName(r leg) string {
 	name := DevicePrefix + "6"
 	if r.Alias.Is4() {
 		name = DevicePrefix + "4"
 	}
-	if r.Backend.Is4() {
+	if r.shared() {
 		return name
 	}
 	sum := sha256.Sum256(r.Backend.AsSlice())
 	return name + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])[:unix.IFNAMSIZ-1-len(name)])
 }
 
-func (s State) tunnel(r Route) tunnel {
+func (s State) tunnel(r leg) tunnel {
 	// Source port 0 asks for one from the flow's hash.
 	t := tunnel{local: s.source(r.Backend), ttl: outerTTL, encap: encap{kind: encapFOU, port: s.port(r.Alias)}}
 	t.kind, t.protocol = "sit", unix.IPPROTO_IPV6
 	if r.Alias.Is4() {
 		t.kind, t.protocol = "ipip", unix.IPPROTO_IPIP
 	}
+	if !r.shared() {
+		t.remote = r.Backend
+	}
 	if r.Backend.Is6() {
-		t.kind, t.remote, t.encap.flags = "ip6tnl", r.Backend, encapChecksum6
+		t.kind, t.encap.flags = "ip6tnl", encapChecksum6
 		if r.Alias.Is4() {
 			// A device has one port, so a backend needs two, and the kernel refuses two with the same ends and link.
 			// For IPv6 with a fixed source the link is only a hint to the route lookup, and lo matches no route.
@@ -90,19 +105,19 @@ func (t tunnel) device(name string, mtu int) netlink.Link {
 	switch t.kind {
 	case "ipip":
 		return &netlink.Iptun{
-			LinkAttrs: attrs, Local: t.local.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
+			LinkAttrs: attrs, Local: t.local.AsSlice(), Remote: t.remote.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
 			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
 		}
 	case "sit":
 		return &netlink.Sittun{
-			LinkAttrs: attrs, Local: t.local.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
+			LinkAttrs: attrs, Local: t.local.AsSlice(), Remote: t.remote.AsSlice(), Ttl: t.ttl, PMtuDisc: 1, Proto: t.protocol,
 			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
 		}
 	default:
 		return &netlink.Ip6tnl{
 			LinkAttrs: attrs, Local: t.local.AsSlice(), Remote: t.remote.AsSlice(), Ttl: t.ttl, Proto: t.protocol,
 			Link:      uint32(t.link),
-			Flags:     uint32(netlink.IP6_TNL_F_IGN_ENCAP_LIMIT),
+			Flags:     uint32(netlink.IP6_TNL_F_IGN_ENCAP_LIMIT) | allowLocalRemote,
 			EncapType: e.kind, EncapFlags: e.flags, EncapDport: e.port,
 		}
 	}

@@ -29,12 +29,15 @@ type State struct {
 	Port4, Port6 uint16
 	// Sources are addresses of this host for the outer header, at most one per family.
 	Sources []netip.Addr
+	// Hairpin, if set, has the packets for a backend that is this host wrapped like all others, and sent over lo to
+	// whatever unwraps them here. That may pass them on, so they are sized for the device that Hairpin names.
+	Hairpin string
 	// Routes may repeat, but an alias has one backend.
 	Routes []Route
 }
 
 // Route sends the packets that are routed to Alias, which has their family, to Backend.
-// If Backend is an address of this host, they are delivered locally with no tunnel.
+// If Backend is an address of this host, they are delivered locally with no tunnel, unless State.Hairpin is set.
 type Route struct {
 	Alias   netip.Addr
 	Backend netip.Addr

@@ -91,19 +91,19 @@ func (p *pass) readRoutes(routes []Route) error {
 
 func (p *pass) run(ctx context.Context, routes []Route) error {
 	// A shared device takes the largest MTU of its routes, and each route carries its own.
-	paths, mtus := make([]path, len(routes)), map[string]int{}
-	for i, r := range routes {
-		paths[i] = p.findPath(r)
-		name := deviceName(r)
-		mtus[name] = max(mtus[name], paths[i].mtu)
+	legs, paths, mtus := make([]leg, len(routes)), make([]path, len(routes)), map[string]int{}
+	for i, route := range routes {
+		r := leg{route, p.own[route.Backend] && p.want.Hairpin != ""}
+		legs[i], paths[i] = r, p.findPath(r)
+		mtus[deviceName(r)] = max(mtus[deviceName(r)], paths[i].mtu)
 	}
 	var errs []error
-	for i, r := range routes {
+	for i, r := range legs {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		if err := p.applyRoute(r, paths[i], mtus[deviceName(r)]); err != nil {
-			errs = append(errs, &RouteError{Route: r, Err: err})
+			errs = append(errs, &RouteError{Route: r.Route, Err: err})
 		}
 	}
 	d := p.driver
@@ -113,12 +113,12 @@ func (p *pass) run(ctx context.Context, routes []Route) error {
 	return errors.Join(append(errs, p.removeStale(ctx)...)...)
 }
 
-func (p *pass) findPath(r Route) path {
+func (p *pass) findPath(r leg) path {
 	source := p.want.source(r.Backend)
 	switch {
 	case !usable(r.Backend):
 		return path{err: errors.New("the backend is not a unicast address")}
-	case p.own[r.Backend]:
+	case p.own[r.Backend] && !r.hairpin:
 		return path{local: true}
 	case p.want.port(r.Alias) == 0:
 		return path{err: fmt.Errorf("no UDP port is set for %s inside the tunnel", family(r.Alias))}
@@ -126,6 +126,10 @@ func (p *pass) findPath(r Route) path {
 		return path{err: fmt.Errorf("no %s source address is set; give this host one", family(r.Backend))}
 	case !p.own[source]:
 		return path{err: fmt.Errorf("%w: source %s is not an address of this host", errNoUnderlay, source)}
+	case r.hairpin && p.devices[p.want.Hairpin] == nil:
+		return path{err: fmt.Errorf("this host is the backend, and has no device %q to take the MTU from", p.want.Hairpin)}
+	case r.hairpin:
+		return path{mtu: innerMTU(r.Route, p.devices[p.want.Hairpin].Attrs().MTU)}
 	}
 	found, err := p.driver.handle.RouteGetWithOptions(r.Backend.AsSlice(), &netlink.RouteGetOptions{SrcAddr: source.AsSlice()})
 	if err != nil {
@@ -138,7 +142,7 @@ func (p *pass) findPath(r Route) path {
 	if found[0].MTU > 0 {
 		mtu = min(mtu, found[0].MTU)
 	}
-	return path{mtu: innerMTU(r, mtu)}
+	return path{mtu: innerMTU(r.Route, mtu)}
 }
 
 func family(a netip.Addr) string {
@@ -148,7 +152,7 @@ func family(a netip.Addr) string {
 	return "IPv6"
 }
 
-func (p *pass) applyRoute(r Route, via path, deviceMTU int) error {
+func (p *pass) applyRoute(r leg, via path, deviceMTU int) error {
 	name := deviceName(r)
 	switch {
 	case p.foreign[r.Alias]:
@@ -174,7 +178,7 @@ func (p *pass) applyRoute(r Route, via path, deviceMTU int) error {
 	return nil
 }
 
-func (p *pass) leadsToBackend(r Route) bool {
+func (p *pass) leadsToBackend(r leg) bool {
 	link, have := p.devices[deviceName(r)], p.routes[r.Alias]
 	return link != nil && readTunnel(link) == p.want.tunnel(r) && have == tunnelHop(r, link.Attrs().Index, have.mtu)
 }

@@ -30,10 +30,10 @@ var (
 )
 
 // tunnelHop leads into a device. One with no remote takes the outer destination from the gateway, for IPv6 as ::a.b.c.d.
-func tunnelHop(r Route, link, mtu int) hop {
+func tunnelHop(r leg, link, mtu int) hop {
 	h := hop{kind: unix.RTN_UNICAST, link: link, mtu: mtu}
 	switch {
-	case r.Backend.Is6():
+	case !r.shared():
 	case r.Alias.Is4():
 		h.gateway = r.Backend
 	default:

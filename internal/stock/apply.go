@@ -113,23 +113,20 @@ func preflight(ctx context.Context, p Plan) error {
 	return nil
 }
 
-// removeStale removes our devices and ports that p has no use for, and returns all other devices.
+// removeStale removes our devices that p has no use for, with their ports, and returns all other devices.
 func (s *session) removeStale(p Plan) ([]netlink.Link, error) {
 	links, err := rtnl.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list devices: %w", err)
 	}
-	devices, ports := p.devices(), p.ports()
+	devices := p.devices()
 	var kept []netlink.Link
 	for _, link := range links {
 		if !ours(link) || slices.ContainsFunc(devices, func(d device) bool { return d.matches(link) }) {
 			kept = append(kept, link)
 			continue
 		}
-		for _, port := range portsOf(link) {
-			if slices.Contains(ports, port) {
-				continue
-			}
+		for _, port := range taggedPorts(link) {
 			if err := s.closePort(port); err != nil {
 				return nil, err
 			}

@@ -57,23 +57,9 @@ func (p Plan) devices() []device {
 	return devices
 }
 
-// aliasFormat records the address and the two FOU ports that feed a device, since a port can carry no mark of its own.
-const aliasFormat = "fairlead %s %d %d"
-
-func (d device) alias() string { return fmt.Sprintf(aliasFormat, d.local, d.ports.FOU4, d.ports.FOU6) }
-
-// portsOf returns the ports that a device's alias records.
-func portsOf(link netlink.Link) []port {
-	var text string
-	var ports site.TunnelPorts
-	if _, err := fmt.Sscanf(link.Attrs().Alias, aliasFormat, &text, &ports.FOU4, &ports.FOU6); err != nil {
-		return nil
-	}
-	local, err := netip.ParseAddr(text)
-	if err != nil {
-		return nil
-	}
-	return portsAt(local, ports)
+// alias holds all that a device was made for, so that a change to any of it replaces the device and its ports.
+func (d device) alias() string {
+	return fmt.Sprintf("fairlead %s %d %d", d.local, d.ports.FOU4, d.ports.FOU6)
 }
 
 func (d device) settings() []sysctl.Setting {

@@ -3,7 +3,10 @@ package stock
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/site"
 	"fairlead/iptables"
@@ -61,15 +64,21 @@ func (p Plan) rules(f iptables.Family) []iptables.Rule {
 func (p Plan) tunnelRules(f iptables.Family) []iptables.Rule {
 	var rules []iptables.Rule
 	for _, port := range p.ports() {
-		local := port.at.Addr()
-		if family(local) != f || len(p.Tunnel.Sources) == 0 {
+		if port.family != f {
 			continue
 		}
-		number := strconv.Itoa(int(port.at.Port()))
-		for _, source := range p.sources(local) {
-			rules = append(rules, iptables.Rule{"-s", source.String(), "-d", local.String(), "-p", "udp", "--dport", number, "-j", "ACCEPT"})
+		to := iptables.Rule{"-p", "udp", "--dport", strconv.Itoa(int(port.number))}
+		if len(p.Tunnel.Sources) == 0 {
+			// The port is open on the VIPs too, where a service's range of ports may lead clients to it.
+			rules = append(rules, slices.Concat(iptables.Rule{"-i", devicePrefix + "+"}, to, iptables.Rule{"-j", "DROP"}))
+			continue
 		}
-		rules = append(rules, iptables.Rule{"-d", local.String(), "-p", "udp", "--dport", number, "-j", "DROP"})
+		for _, local := range p.addresses(f) {
+			for _, source := range p.sources(local) {
+				rules = append(rules, slices.Concat(iptables.Rule{"-s", source.String(), "-d", local.String()}, to, iptables.Rule{"-j", "ACCEPT"}))
+			}
+		}
+		rules = append(rules, slices.Concat(to, iptables.Rule{"-j", "DROP"}))
 	}
 	return rules
 }
@@ -106,9 +115,9 @@ func (p Plan) serviceRules(f iptables.Family) []iptables.Rule {
 // the kernel strips the UDP header and goes on without passing INPUT again.
 func (p Plan) bareRules(f iptables.Family) []iptables.Rule {
 	var rules []iptables.Rule
-	for _, port := range p.ports() {
-		if local := port.at.Addr(); family(local) == f {
-			rules = append(rules, iptables.Rule{"-d", local.String(), "-p", strconv.Itoa(int(port.protocol)), "-j", "DROP"})
+	for _, local := range p.addresses(f) {
+		for _, protocol := range []int{unix.IPPROTO_IPIP, unix.IPPROTO_IPV6} {
+			rules = append(rules, iptables.Rule{"-d", local.String(), "-p", strconv.Itoa(protocol), "-j", "DROP"})
 		}
 	}
 	return rules

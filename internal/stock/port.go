@@ -1,99 +1,103 @@
 package stock
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/site"
+	"fairlead/iptables"
 )
 
-// port is a FOU receiver. Ours are bound to the backend's address, which keeps them off the VIPs, and tells them
-// from one that the operator opened on all addresses.
+// port is a FOU receiver on all addresses of a family. It cannot be bound to the backend's: Linux 6.1 looks the socket
+// up by the inner header once GRO has merged packets, and drops them if that finds none.
 type port struct {
-	at       netip.AddrPort
+	family   iptables.Family
+	number   uint16
 	protocol uint8
+	// device carries the port's tag.
+	device string
 }
 
-func portsAt(local netip.Addr, ports site.TunnelPorts) []port {
-	return []port{
-		{netip.AddrPortFrom(local, ports.FOU4), unix.IPPROTO_IPIP},
-		{netip.AddrPortFrom(local, ports.FOU6), unix.IPPROTO_IPV6},
-	}
-}
+// tagFormat is an alternative name of a device of ours, which records that we opened a port. A port can carry no mark
+// of its own.
+const tagFormat = devicePrefix + "-port-%d-%d"
 
-func (p Plan) ports() []port {
+func (p port) tag() string { return fmt.Sprintf(tagFormat, int(p.family), p.number) }
+
+func taggedPorts(link netlink.Link) []port {
 	var ports []port
-	for _, local := range p.Addresses {
-		ports = append(ports, portsAt(local, p.Tunnel.Ports)...)
+	for _, name := range link.Attrs().AltNames {
+		var p port
+		if _, err := fmt.Sscanf(name, tagFormat, &p.family, &p.number); err == nil {
+			ports = append(ports, p)
+		}
 	}
 	return ports
 }
 
-func (p port) family() int {
-	if p.at.Addr().Is4() {
-		return unix.AF_INET
+func (p Plan) ports() []port {
+	var ports []port
+	devices := p.devices()
+	for _, f := range families {
+		if i := slices.IndexFunc(devices, func(d device) bool { return family(d.local) == f }); i >= 0 {
+			ports = append(ports,
+				port{f, p.Tunnel.Ports.FOU4, unix.IPPROTO_IPIP, devices[i].name},
+				port{f, p.Tunnel.Ports.FOU6, unix.IPPROTO_IPV6, devices[i].name})
+		}
 	}
-	return unix.AF_INET6
+	return ports
 }
 
-// servedBy reports whether an open port already does p's job.
-func (p port) servedBy(f netlink.Fou) bool {
-	local, bound := netipx.FromStdIP(f.Local)
-	return f.Family == p.family() && f.Port == int(p.at.Port()) && f.Protocol == int(p.protocol) &&
-		f.EncapType == netlink.FOU_ENCAP_DIRECT && (!bound || local.IsUnspecified() || local == p.at.Addr())
+// addresses returns the host's in one family.
+func (p Plan) addresses(f iptables.Family) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(p.Addresses), func(a netip.Addr) bool { return family(a) != f })
 }
 
-// request opens or closes the port. The library's own calls ignore the local address.
-func (p port) request(command uint8) error {
-	id, err := netlink.FouFamilyId()
-	if err != nil {
-		return err
+func (p port) fou() netlink.Fou {
+	f := netlink.Fou{Family: unix.AF_INET6, Port: int(p.number), Protocol: int(p.protocol), EncapType: netlink.FOU_ENCAP_DIRECT}
+	if p.family == iptables.IPv4 {
+		f.Family = unix.AF_INET
 	}
-	local := netlink.FOU_ATTR_LOCAL_V6
-	if p.at.Addr().Is4() {
-		local = netlink.FOU_ATTR_LOCAL_V4
-	}
-	req := nl.NewNetlinkRequest(id, unix.NLM_F_ACK)
-	req.AddData(&nl.Genlmsg{Command: command, Version: 1})
-	req.AddData(nl.NewRtAttr(netlink.FOU_ATTR_AF, nl.Uint8Attr(uint8(p.family()))))
-	req.AddData(nl.NewRtAttr(netlink.FOU_ATTR_PORT, binary.BigEndian.AppendUint16(nil, p.at.Port())))
-	req.AddData(nl.NewRtAttr(netlink.FOU_ATTR_TYPE, nl.Uint8Attr(netlink.FOU_ENCAP_DIRECT)))
-	req.AddData(nl.NewRtAttr(netlink.FOU_ATTR_IPPROTO, nl.Uint8Attr(p.protocol)))
-	req.AddData(nl.NewRtAttr(local, p.at.Addr().AsSlice()))
-	_, err = req.Execute(unix.NETLINK_GENERIC, 0)
-	return err
+	return f
 }
 
+// openPort leaves a port that is open already to whoever opened it.
 func (s *session) openPort(p port) error {
-	open, err := netlink.FouList(p.family())
+	want := p.fou()
+	open, err := netlink.FouList(want.Family)
 	if err != nil {
 		return fmt.Errorf("list FOU ports: %w", err)
 	}
-	for _, f := range open {
-		if p.servedBy(f) {
-			return nil
-		}
+	if slices.ContainsFunc(open, func(f netlink.Fou) bool {
+		return f.Family == want.Family && f.Port == want.Port && f.Protocol == want.Protocol && f.EncapType == want.EncapType &&
+			(f.Local == nil || f.Local.IsUnspecified())
+	}) {
+		return nil
 	}
-	switch err := s.count(p.request(netlink.FOU_CMD_ADD)); {
+	switch err := s.count(netlink.FouAdd(want)); {
 	case errors.Is(err, unix.EADDRINUSE):
-		return fmt.Errorf("open FOU port %s: %w; free it, or change tunnel.ports", p.at, err)
+		return fmt.Errorf("open %v FOU port %d: %w; free it, or change tunnel.ports", p.family, p.number, err)
 	case err != nil:
-		return fmt.Errorf("open FOU port %s: %w", p.at, err)
+		return fmt.Errorf("open %v FOU port %d: %w", p.family, p.number, err)
+	}
+	link, err := netlink.LinkByName(p.device)
+	if err == nil && !slices.Contains(link.Attrs().AltNames, p.tag()) {
+		err = netlink.LinkAddAltName(link, p.tag())
+	}
+	if err != nil {
+		return fmt.Errorf("record %v FOU port %d on %s: %w", p.family, p.number, p.device, err)
 	}
 	return nil
 }
 
 func (s *session) closePort(p port) error {
 	// The kernel answers EINVAL for a port that is not open, and ENOENT when it has no FOU.
-	if err := s.count(p.request(netlink.FOU_CMD_DEL)); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
-		return fmt.Errorf("close FOU port %s: %w", p.at, err)
+	if err := s.count(netlink.FouDel(p.fou())); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("close %v FOU port %d: %w", p.family, p.number, err)
 	}
 	return nil
 }

@@ -69,7 +69,7 @@ func (p Plan) Script() (string, error) {
 	data.addDevices(p.devices())
 	for _, port := range p.ports() {
 		data.PortSteps = append(data.PortSteps,
-			command{"open_port", port.at.Addr().String(), fmt.Sprint(port.at.Port()), fmt.Sprint(port.protocol)})
+			command{"open_port", fmt.Sprint(int(port.family)), fmt.Sprint(port.number), fmt.Sprint(port.protocol), port.device, port.tag()})
 	}
 	script, err := template.New("script").Parse(scriptText)
 	if err != nil {

@@ -34,7 +34,8 @@ type Config struct {
 	// Interfaces are those on which clients' packets arrive.
 	Interfaces []string
 	// DecapsulatedMark, unless 0, has the bits that a redirector on this host sets in the mark of the packets that it
-	// unwraps. They seem to come from Interfaces, but are for the host itself.
+	// unwraps. They seem to come from Interfaces, but are for the host itself. Leave it 0 on a host with no
+	// redirector, since it also makes the packets for the host's own alias go through one.
 	DecapsulatedMark uint32
 	// StateDir is the agent's state directory. It must exist.
 	StateDir string
@@ -53,6 +54,7 @@ type Engine struct {
 	rules    *iptables.Driver
 	settings *sysctl.Keeper
 	vips     *localvip.Keeper
+	bypass   bypass
 
 	store    *store
 	routes   []fou.Route
@@ -124,7 +126,7 @@ func (e *Engine) remove(ctx context.Context) error {
 	if e.ipvs != nil {
 		errs = append(errs, e.ipvs.Apply(ctx, nil))
 	}
-	errs = append(errs, e.tunnels.Apply(ctx, fou.State{}), e.settings.Restore())
+	errs = append(errs, e.tunnels.Apply(ctx, fou.State{}), e.bypass.apply(0), e.settings.Restore())
 	e.routes, e.ledger = nil, ledger{}
 	e.store.save(state{})
 	return errors.Join(errs...)

@@ -38,7 +38,7 @@ func (p *pass) run(ctx context.Context) error {
 	if len(accepted) == 0 {
 		return p.remove(ctx)
 	}
-	if err := p.settings.Apply(ipvsSettings()); err != nil {
+	if err := errors.Join(p.settings.Apply(ipvsSettings()), p.bypass.apply(p.config.DecapsulatedMark)); err != nil {
 		return err
 	}
 
@@ -115,7 +115,12 @@ func (p *pass) applyRules(ctx context.Context, frontends []frontend) error {
 // applyTunnels returns why aliases do not forward, apart from errors that concern them all.
 func (p *pass) applyTunnels(ctx context.Context, routes []fou.Route) (map[netip.Addr]error, error) {
 	p.routes = routes
-	err := p.tunnels.Apply(ctx, fou.State{Port4: p.ports.FOU4, Port6: p.ports.FOU6, Sources: p.config.Sources, Routes: routes})
+	want := fou.State{Port4: p.ports.FOU4, Port6: p.ports.FOU6, Sources: p.config.Sources, Routes: routes}
+	if p.config.DecapsulatedMark != 0 {
+		// Only the redirector can tell whether a packet for this host should take the second hop.
+		want.Hairpin = p.config.Interfaces[0]
+	}
+	err := p.tunnels.Apply(ctx, want)
 	errs := []error{err}
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		errs = joined.Unwrap()

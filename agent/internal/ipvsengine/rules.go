@@ -118,9 +118,10 @@ func chains(host Config, ports site.TunnelPorts, frontends []frontend, closed []
 	return all
 }
 
-func ourMarks() string {
-	return fmt.Sprintf("%#x/%#x", ipvs.FirstMark, ^(ipvs.LastMark - ipvs.FirstMark))
-}
+// markMask covers the bits that the marks of all generations share.
+const markMask = ^(ipvs.LastMark - ipvs.FirstMark)
+
+func ourMarks() string { return fmt.Sprintf("%#x/%#x", ipvs.FirstMark, markMask) }
 
 // untrackTunnels keeps tunnel packets out of conntrack, which they would fill with an entry per source port.
 func untrackTunnels(family iptables.Family, sources []netip.Addr, ports site.TunnelPorts) []iptables.Rule {
@@ -137,7 +138,8 @@ func untrackTunnels(family iptables.Family, sources []netip.Addr, ports site.Tun
 }
 
 func (r *ruleSet) addInput(host Config, findVIP []iptables.Rule) {
-	var in []iptables.Rule
+	// Our tunnels only send, but the kernel would let them unwrap bare IP-in-IP from anyone.
+	in := []iptables.Rule{{"-i", fou.DevicePrefix + "+", "-g", wrongInterface}}
 	// The host's own packets, and those that it has unwrapped as a backend. The kernel's tunnel devices are down otherwise.
 	for _, device := range []string{"lo", "tunl0", "sit0", "ip6tnl0"} {
 		if !slices.Contains(host.Interfaces, device) {

@@ -18,7 +18,7 @@ type Stats struct {
 	// Drops counts packets by the reason that they were not forwarded: "no-service", "no-backend", "wrong-interface",
 	// "not-allowed", "source-port-20" and "too-big". The last counts every such error that the host sends.
 	Drops map[string]uint64
-	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, sysctl and localvip.
+	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, nftables, sysctl and localvip.
 	Writes map[string]uint64
 }
 
@@ -58,6 +58,7 @@ func (e *Engine) Stats(ctx context.Context) (Stats, error) {
 			"ipvs":     kernel.Writes,
 			"fou":      e.tunnels.Stats().Writes,
 			"iptables": rules.Writes,
+			"nftables": e.bypass.writes,
 			"sysctl":   e.settings.Writes(),
 			"localvip": e.vips.Writes(),
 		},
