@@ -20,15 +20,15 @@ import (
 	"fairlead/internal/lab/netns"
 )
 
-func (b *hopBackend) link(t *testing.T, name string) netlink.Link {
-	link, err := b.Link(name)
+func (b *hopBackend) eth0(t *testing.T) netlink.Link {
+	link, err := b.Link("eth0")
 	labtest.Must(t, err)
 	return link
 }
 
-// filter returns the redirector's filter on an interface, or nil.
-func (b *hopBackend) filter(t *testing.T, name string) *netlink.BpfFilter {
-	filter, err := newIngressHook(b.Netlink, b.cfg.StateDir).find(b.link(t, name))
+// filter returns the redirector's filter on eth0, or nil.
+func (b *hopBackend) filter(t *testing.T) *netlink.BpfFilter {
+	filter, err := newIngressHook(b.Netlink, b.cfg.StateDir).find(b.eth0(t))
 	labtest.Must(t, err)
 	return filter
 }
@@ -66,7 +66,7 @@ func TestRedirectorLeavesForeignFiltersAndQdiscsAlone(t *testing.T) {
 		},
 		"a program at the first priority": func(t *testing.T, b *hopBackend) {
 			b.run(t, "tc qdisc add dev eth0 clsact")
-			labtest.Must(t, b.Netlink.FilterAdd(foreignFilter(t, b.link(t, "eth0"), 1, 1)))
+			labtest.Must(t, b.Netlink.FilterAdd(foreignFilter(t, b.eth0(t), 1, 1)))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -107,13 +107,13 @@ func TestRedirectorWritesOnlyChangesAndRepairsDrift(t *testing.T) {
 	// Were another test to load conntrack meanwhile, the program would rightly be replaced.
 	s.a.run(t, "iptables -A INPUT -m conntrack --ctstate NEW")
 	s.steer(t, tunnelKind{}, s.a)
-	c, program, before := s.connect(t, false, s.a), s.a.filter(t, "eth0").Id, s.a.stats(t)
+	c, program, before := s.connect(t, false, s.a), s.a.filter(t).Id, s.a.stats(t)
 	s.steer(t, tunnelKind{}, s.a)
 	if writes := s.a.stats(t).Writes - before.Writes; writes != 0 {
 		t.Errorf("the same state took %d writes", writes)
 	}
 	s.steer(t, tunnelKind{}, s.a, s.b)
-	if after := s.a.stats(t); after.Writes != before.Writes+1 || after.Repairs != 0 || s.a.filter(t, "eth0").Id != program {
+	if after := s.a.stats(t); after.Writes != before.Writes+1 || after.Repairs != 0 || s.a.filter(t).Id != program {
 		t.Errorf("a new table must be one write, to the same program: %+v", after)
 	}
 
@@ -122,8 +122,8 @@ func TestRedirectorWritesOnlyChangesAndRepairsDrift(t *testing.T) {
 		"qdisc deleted":  func() { s.a.run(t, "tc qdisc del dev eth0 clsact") },
 		"tables deleted": func() { labtest.Must(t, s.a.redirector.running.slot.outer.Delete(uint32(0))) },
 		"program replaced": func() {
-			ours := s.a.filter(t, "eth0")
-			labtest.Must(t, s.a.Netlink.FilterReplace(foreignFilter(t, s.a.link(t, "eth0"), ours.Priority, ours.Handle)))
+			ours := s.a.filter(t)
+			labtest.Must(t, s.a.Netlink.FilterReplace(foreignFilter(t, s.a.eth0(t), ours.Priority, ours.Handle)))
 		},
 	} {
 		repairs := s.a.stats(t).Repairs
@@ -180,7 +180,7 @@ func TestRedirectorGrowsAndKeepsItsCounts(t *testing.T) {
 	s := newHopSite(t)
 	serveWeb(t, s.a)
 	s.steer(t, tunnelKind{}, s.a)
-	c, program, before := s.connect(t, false, s.a), s.a.filter(t, "eth0").Id, s.a.stats(t)
+	c, program, before := s.connect(t, false, s.a), s.a.filter(t).Id, s.a.stats(t)
 	state := hopState(FOU, s.a.address.v4, s.a.address.v4)
 	for i := range uint16(1000) {
 		more := state.Services[0]
@@ -188,7 +188,7 @@ func TestRedirectorGrowsAndKeepsItsCounts(t *testing.T) {
 		state.Services = append(state.Services, more)
 	}
 	labtest.Must(t, s.a.redirector.Apply(t.Context(), state))
-	if after := s.a.stats(t); s.a.filter(t, "eth0").Id == program || after.Repairs != 0 || after.Services["web"].Packets < before.Services["web"].Packets {
+	if after := s.a.stats(t); s.a.filter(t).Id == program || after.Repairs != 0 || after.Services["web"].Packets < before.Services["web"].Packets {
 		t.Errorf("want a new program with the old counts, got %d repairs and %+v", after.Repairs, after.Services["web"])
 	}
 	expectEcho(t, c)
@@ -205,7 +205,7 @@ func TestRedirectorFollowsItsListOfInterfaces(t *testing.T) {
 	if err := s.a.redirector.Apply(t.Context(), state); err == nil || !strings.Contains(err.Error(), "eth2") {
 		t.Errorf("got %v, want an error that names eth2", err)
 	}
-	if s.a.filter(t, "eth0") != nil || !slices.Equal(s.a.stats(t).Interfaces, []InterfaceStats{{Name: "eth1"}}) {
+	if s.a.filter(t) != nil || !slices.Equal(s.a.stats(t).Interfaces, []InterfaceStats{{Name: "eth1"}}) {
 		t.Errorf("want the program on eth1 alone:\n%s", s.a.trafficControl(t))
 	}
 }
@@ -243,7 +243,7 @@ func TestRedirectorTakesUpConntrackWhenItAppears(t *testing.T) {
 	// Put in the program that a host without conntrack gets.
 	p := s.b.redirector.running
 	labtest.Must(t, p.program.Close(), p.load(&s.b.cfg, btf.NewCache(), false))
-	_, err := newIngressHook(s.b.Netlink, s.b.cfg.StateDir).ensure(s.b.link(t, "eth0"), p.program, 0)
+	_, err := newIngressHook(s.b.Netlink, s.b.cfg.StateDir).ensure(s.b.eth0(t), p.program, 0)
 	labtest.Must(t, err)
 	p.sawConntrack = false
 	expectEcho(t, old)
