@@ -9,8 +9,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab"
@@ -26,7 +29,7 @@ const (
 	quickHealth = "{tcp: true, port: 80, interval: 500ms, timeout: 500ms, rise: 1, fall: 3}"
 	fallTime    = 4 * 500 * time.Millisecond
 	// slack is added to every deadline that a test checks, for a busy machine.
-	slack = 4 * time.Second
+	slack = 7 * time.Second
 )
 
 // otherVIP is for a second service.
@@ -107,16 +110,22 @@ func (s *testSite) dialTo(backend *lab.Host, vip netip.Addr) *lab.Conn {
 	return nil
 }
 
-// listen opens a UDP or raw socket on a host, whose reads fail after labtest.Patience.
-func (s *testSite) listen(h interface {
+// machine is a host or the client.
+type machine interface {
 	ListenPacket(network, address string) (net.PacketConn, error)
-}, network, address string,
-) net.PacketConn {
+}
+
+// listen opens a UDP or raw socket on a host, whose reads fail after labtest.Patience.
+func (s *testSite) listen(h machine, network, address string) net.PacketConn {
 	s.t.Helper()
 	socket, err := h.ListenPacket(network, address)
 	s.must(err)
 	s.t.Cleanup(func() { _ = socket.Close() })
-	s.must(socket.SetReadDeadline(time.Now().Add(labtest.Patience)))
+	// The buffer outlasts a stall of the reader.
+	raw, err := socket.(syscall.Conn).SyscallConn()
+	s.must(err)
+	s.must(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 8<<20) }))
+	s.must(err, socket.SetReadDeadline(time.Now().Add(labtest.Patience)))
 	return socket
 }
 

@@ -53,7 +53,7 @@ func (s *testSite) occupy(h *lab.Host) (attached link.Link) {
 
 func TestVIPIsAnnouncedOnlyWhileItIsForwarded(t *testing.T) {
 	t.Parallel()
-	const linger = 5 * time.Second
+	const linger = time.Second + slack
 	s := newSite(t, lab.Options{AgentKeys: lab.Keys{"linger": linger.String()}})
 	lb := s.addBalancers("lb1")[0]
 	s.addBackends("a")
@@ -149,7 +149,7 @@ func TestStoredSnapshotIsAnnouncedOnlyWithoutAConductor(t *testing.T) {
 	routes, seen := s.watchRoutes(), len(lb.Log())
 	s.must(s.Conductor.Signal(syscall.SIGSTOP), lb.Start(s.ctx()))
 	s.await(func() error { return contains("the log", lb.Log()[seen:], "snapshot applied") })
-	time.Sleep(2 * time.Second) // several times what a session takes to come up
+	time.Sleep(5 * time.Second) // twice what a session takes to come up
 	s.must(routes.Quiet(s.ctx(), otherVIP, lab.VIP4), s.Conductor.Signal(syscall.SIGCONT))
 	s.awaitServing()
 	s.sample(2)

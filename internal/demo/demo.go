@@ -137,7 +137,7 @@ func (d *demo) addHosts() error {
 func (d *demo) service(backends ...*lab.Host) lab.Service {
 	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS}
 	if !slices.Contains(d.Engines, site.IPVS) {
-		s.Engine, s.Keys = site.XDP, lab.Keys{"table": string(site.Adaptive)}
+		s.Engine, s.Keys = site.XDP, lab.Keys{"table": string(site.Adaptive), "fixed_shares": "true"} // its backends share one machine
 	}
 	return s
 }
