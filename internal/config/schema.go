@@ -6,8 +6,6 @@ import (
 	"strings"
 )
 
-const unsupported = "is not supported by this version"
-
 // decoder reads one file's tree.
 type decoder struct {
 	findings

@@ -49,6 +49,7 @@ type Host struct {
 	subnet  subnet
 	daemon  *netns.Process // nil once asked to end
 	started time.Time
+	pods    int
 }
 
 // AddHost plugs a machine in, and starts its Server if it is a backend.
