@@ -27,8 +27,10 @@ func Cleanup(ctx context.Context, stateDir string) error {
 	if err := dataplane.Cleanup(ctx, &config.Agent{State: stateDir}, slog.Default()); err != nil {
 		return err
 	}
-	if err := os.Remove(filepath.Join(stateDir, follow.SnapshotFile)); !errors.Is(err, fs.ErrNotExist) {
-		return err
+	for _, name := range []string{follow.SnapshotFile, labelsFile} {
+		if err := os.Remove(filepath.Join(stateDir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }

@@ -11,21 +11,23 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"fairlead/internal/api"
 	"fairlead/internal/lab/kubelab"
 )
 
 // BenchmarkKubernetesAddresses times Services from the first request to create one until the last has its address in
-// its status, and until all are in a snapshot. The time that the API server takes to create them is the floor.
+// its status, and until a balancer announces them all. The time that the API server takes to create them is the floor.
 func BenchmarkKubernetesAddresses(b *testing.B) {
 	for _, n := range []int{100, 1000} {
 		b.Run(fmt.Sprint("services=", n), func(b *testing.B) {
-			var created, addressed, published time.Duration
+			var created, addressed, announced time.Duration
 			for range b.N {
 				s := newKubeSite(b, "10.200.0.0/20")
 				for i := range 50 {
 					s.user.CreateNode(fmt.Sprint("n", i), "", netip.AddrFrom4([4]byte{198, 51, 100, byte(70 + i)}))
 				}
-				s.must(s.Conductor.Start(s.ctx()))
+				balancer := s.addBalancers("lb")[0]
+				s.must(s.Start(s.ctx()))
 				s.awaitFirstPass("first")
 
 				start := time.Now()
@@ -35,8 +37,11 @@ func BenchmarkKubernetesAddresses(b *testing.B) {
 					return atLeast("Services written", countWith(s.clusterWrites(), "patch services shop/s"), n)
 				})
 				addressed += time.Since(start)
-				s.await(func() error { return atLeast("services", len(s.snapshot().Services), n+1) })
-				published += time.Since(start)
+				s.awaitReport(balancer, func(r api.Report) error {
+					announced := slices.DeleteFunc(r.Services, func(svc api.ServiceReport) bool { return !svc.Announced })
+					return atLeast("announced services", len(announced), n+1)
+				})
+				announced += time.Since(start)
 
 				s.wantDistinctAddresses(n + 1)
 				s.await(func() error { return atLeast("Events", countWith(s.clusterWrites(), "create events"), 2*(n+1)) })
@@ -54,7 +59,7 @@ func BenchmarkKubernetesAddresses(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(created.Seconds()/float64(b.N), "s-created")
 			b.ReportMetric(addressed.Seconds()/float64(b.N), "s-addressed")
-			b.ReportMetric(published.Seconds()/float64(b.N), "s-published")
+			b.ReportMetric(announced.Seconds()/float64(b.N), "s-announced")
 			b.ReportMetric(float64(addressed)/float64(created), "addressed/created")
 		})
 	}

@@ -15,7 +15,7 @@ const shareTolerance = 0.1
 
 // advise warns of what is valid, and probably not meant.
 func advise(d *decoder, s *siteDraft, at place) {
-	if len(s.services) == 0 {
+	if len(s.services) == 0 && !d.hasCluster {
 		d.warnf(at.of("services"), "there are no services, so every VIP is withdrawn")
 	}
 	if slices.ContainsFunc(s.Tunnel.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 }) {

@@ -87,6 +87,7 @@ func (r *Report) follow(d *decoder) *decoder {
 		path = filepath.Join(filepath.Dir(d.file), relative)
 	}
 	named := newDecoder(path)
+	named.hasCluster = d.hasCluster
 	r.checkServices(named, named.parse(data))
 	return named
 }

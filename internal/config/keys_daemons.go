@@ -147,7 +147,7 @@ var conductorFile = object[Conductor]{
 			"the cluster whose Services the site serves"),
 	},
 	rules: func(d *decoder, _ *Conductor, at place) {
-		if !at.has("services") && !at.has("kubernetes") {
+		if d.hasCluster = at.has("kubernetes"); !at.has("services") && !d.hasCluster {
 			d.errorf(at.line, `key "services" is missing; add it to give the services file, or set "kubernetes"`)
 		}
 		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil

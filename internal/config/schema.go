@@ -21,6 +21,8 @@ type decoder struct {
 	advise bool
 	// lacking is set once such a thing has been reported as an error.
 	lacking bool
+	// hasCluster says that the site also has services from Kubernetes.
+	hasCluster bool
 	// servicesFile is the one that an agent or conductor file names.
 	servicesFile located[string]
 }

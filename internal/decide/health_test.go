@@ -100,3 +100,17 @@ func TestRestartedConductorKeepsTheVerdicts(t *testing.T) {
 		}
 	})
 }
+
+func TestALameDuckKeepsItsConnectionsWhileItFailsItsCheck(t *testing.T) {
+	w := newSite(t, site.Adaptive, "abc")
+	w.cfg().Health.LameDuck = true
+	w.cfg().Backends[0].Weight = 0
+	w.judge(site.Failing, "ab")
+	if w.decide(); w.backend("a").Down || !w.backend("b").Down {
+		t.Errorf("of two that fail, only the one with a weight should be down: %+v", w.svc().Backends)
+	}
+	w.judge(site.Dead, "a")
+	if w.decide(); !w.backend("a").Down {
+		t.Error("a dead lame duck is not down")
+	}
+}
