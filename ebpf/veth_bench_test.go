@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	vethRounds = 100
-	// A batch fits the ring of a veth device. A round is short enough that some are not interrupted.
-	vethBatch, vethBatches = 64, 32
+	vethRounds = 2000
+	// A batch fits the ring of a veth device. A round is short enough that most are not interrupted.
+	vethBatch, vethBatches = 64, 4
 )
 
 // vethPath sends frames from a router's packet socket through a veth pair into a program, and counts those that come
@@ -29,8 +29,8 @@ type vethPath struct {
 	socket  int
 	arrived *cilium.Map
 	flow    uint32
-	// best is the rate of the fastest round, in packets a second.
-	best float64
+	// rates are in packets a second, one for each round.
+	rates []float64
 }
 
 func newVethPath(b *testing.B, c costCase, frameSize int) *vethPath {
@@ -95,7 +95,13 @@ func (p *vethPath) round(b *testing.B, frame []byte) {
 		}
 	}
 	labtest.Eventually(b, p.name+" to return every packet", func() bool { return p.count(b) == want })
-	p.best = max(p.best, vethBatch*vethBatches/time.Since(start).Seconds())
+	p.rates = append(p.rates, vethBatch*vethBatches/time.Since(start).Seconds())
+}
+
+// rate is the 95th percentile, for the reason that a costMeter takes the fifth.
+func (p *vethPath) rate() float64 {
+	slices.Sort(p.rates)
+	return p.rates[len(p.rates)*19/20]
 }
 
 // BenchmarkVeth reports how many packets a second one CPU can make, send through a veth pair, balance and take back.
@@ -121,8 +127,8 @@ func BenchmarkVeth(b *testing.B) {
 	for _, p := range paths {
 		b.Run(p.name, func(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(p.best/1e6, "Mpps")
-			b.ReportMetric(p.best/paths[0].best, "x-floor")
+			b.ReportMetric(p.rate()/1e6, "Mpps")
+			b.ReportMetric(p.rate()/paths[0].rate(), "x-floor")
 		})
 	}
 }
