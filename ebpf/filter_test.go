@@ -272,14 +272,22 @@ func widestRules() []Rule {
 }
 
 func TestLargestFilterLoads(t *testing.T) {
+	quic, session := rigService("quic", rigA4, rigB6), rigService("session", rigA4)
+	for i, s := range []*Service{&quic, &session} {
+		s.Protocol, s.Table, s.Encap, s.Current, s.Previous = UDP, Adaptive, GUE, []uint16{0}, nil
+		s.Ports, s.Clients = []PortRange{{uint16(i + 1), uint16(i + 1)}}, s.Addresses
+	}
+	quic.Hash, session.Hash, session.Session = HashQUIC, HashSession, Session{Length: 4}
+	r, state := newXDPRig(t, 0), rigState(quic, session)
+	state.Filter = widestRules()
 	start := time.Now()
-	f := newLoneFilter(t, widestRules()...)
-	info, err := f.program.Info()
+	r.apply(state)
+	info, err := r.attached().Info()
 	labtest.Must(t, err)
 	steps, _ := info.VerifiedInstructions()
-	t.Logf("%d instructions, verified in %d steps and %v", len(f.latest.code), steps, time.Since(start))
+	t.Logf("%d instructions, verified in %d steps and %v", len(r.filter.latest.code), steps, time.Since(start))
 	if steps > 750_000 {
-		t.Error("that leaves too little of the verifier's million steps for the balancer")
+		t.Error("that is too near the verifier's limit of a million steps")
 	}
 }
 
