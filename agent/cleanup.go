@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 
 	"fairlead/agent/internal/dataplane"
-	"fairlead/agent/internal/follow"
 	"fairlead/internal/config"
+	"fairlead/internal/snapshot"
 	"fairlead/internal/statefile"
 )
 
@@ -27,7 +27,7 @@ func Cleanup(ctx context.Context, stateDir string) error {
 	if err := dataplane.Cleanup(ctx, &config.Agent{State: stateDir}, slog.Default()); err != nil {
 		return err
 	}
-	for _, name := range []string{follow.SnapshotFile, labelsFile} {
+	for _, name := range []string{snapshot.File, labelsFile} {
 		if err := os.Remove(filepath.Join(stateDir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}

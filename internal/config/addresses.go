@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+
+	"fairlead/internal/table"
 )
 
 // reserved is a range that some addresses must stay out of.
@@ -26,8 +28,8 @@ var (
 		{netip.MustParsePrefix("255.255.255.255/32"), "the broadcast address"},
 	}
 	notRoutable = append([]reserved{
-		{netip.MustParsePrefix("240.0.0.0/4"), "reserved for the aliases of backends"},
-		{netip.MustParsePrefix("fd46:4c42:fd46:4c42::/96"), "reserved for the aliases of backends"},
+		{table.AliasRange4, "reserved for the aliases of backends"},
+		{table.AliasRange6, "reserved for the aliases of backends"},
 		{netip.MustParsePrefix("fe80::/10"), "link-local"},
 	}, notUnicast...)
 

@@ -11,6 +11,9 @@ import (
 	"fairlead/internal/table"
 )
 
+// File is the name of an agent's last snapshot in its state directory.
+const File = "snapshot.json"
+
 // ID names a snapshot.
 type ID struct {
 	// Sequence rises with every snapshot of a site.

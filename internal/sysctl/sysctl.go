@@ -36,7 +36,8 @@ func AtLeast(key string, value int) Setting { return Setting{Key: key, Value: va
 // Path returns the setting's file.
 func (s Setting) Path() string { return path(s.Key) }
 
-func (s Setting) satisfiedBy(have int) bool { return have == s.Value || s.AtLeast && have > s.Value }
+// SatisfiedBy reports whether a key that holds this value needs no change.
+func (s Setting) SatisfiedBy(have int) bool { return have == s.Value || s.AtLeast && have > s.Value }
 
 // Keeper holds one owner's settings. Keys below net/ belong to the network namespace of the calling thread.
 type Keeper struct {
@@ -92,7 +93,7 @@ func (k *Keeper) Restore() error { return k.Apply(nil) }
 
 func (k *Keeper) ensure(s Setting) error {
 	have, err := Get(s.Key)
-	if err != nil || s.satisfiedBy(have) {
+	if err != nil || s.SatisfiedBy(have) {
 		return err
 	}
 	c, known := k.changes[s.Key]

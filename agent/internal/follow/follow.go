@@ -18,9 +18,6 @@ import (
 	"fairlead/internal/statefile"
 )
 
-// SnapshotFile is the name of the last snapshot in the state directory.
-const SnapshotFile = "snapshot.json"
-
 const (
 	retryTime = 500 * time.Millisecond
 	// reportTime keeps a conductor that is paused from holding reports back from its successor.
@@ -58,7 +55,7 @@ type Follower struct {
 // from Consul.
 func New(client func() *api.Client, reader func() *consul.Reader, stateDir string, log *slog.Logger) (*Follower, error) {
 	f := &Follower{
-		client: client, reader: reader, path: filepath.Join(stateDir, SnapshotFile), log: log,
+		client: client, reader: reader, path: filepath.Join(stateDir, snapshot.File), log: log,
 		changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
 	}
 	var err error

@@ -11,6 +11,7 @@ import (
 	"fairlead/fou"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/sysctl"
 	"fairlead/ipvs"
 )
 
@@ -38,7 +39,7 @@ func (p *pass) run(ctx context.Context) error {
 	if len(accepted) == 0 {
 		return p.remove(ctx)
 	}
-	if err := errors.Join(p.settings.Apply(ipvsSettings()), p.bypass.apply(p.config.DecapsulatedMark)); err != nil {
+	if err := errors.Join(p.settings.Apply(sysctl.IPVS()), p.bypass.apply(p.config.DecapsulatedMark)); err != nil {
 		return err
 	}
 

@@ -16,6 +16,7 @@ import (
 
 	"fairlead/internal/config"
 	"fairlead/internal/site"
+	"fairlead/internal/tunnelprobe"
 )
 
 // maxSockets keeps probes well inside the usual range of ephemeral ports.
@@ -44,7 +45,7 @@ type target struct {
 	config.Health
 	address netip.Addr
 	// via is zero unless Tunnel is set.
-	via entrance
+	via tunnelprobe.Entrance
 }
 
 // New returns a Monitor with no checks.
@@ -112,7 +113,7 @@ func targets(cfg *config.Services) iter.Seq2[site.Membership, target] {
 			for _, b := range s.Backends {
 				t := target{Health: *s.Health, address: b.Address}
 				if t.Tunnel {
-					t.via = entranceOf(s.Encap, cfg.Tunnel.Ports, b.Address)
+					t.via = tunnelprobe.EntranceOf(s.Encap, cfg.Tunnel.Ports, b.Address)
 				}
 				if !yield(site.Membership{Service: s.Name, Backend: b.Name}, t) {
 					return
@@ -123,7 +124,7 @@ func targets(cfg *config.Services) iter.Seq2[site.Membership, target] {
 }
 
 func (m *Monitor) setTunnels() {
-	tunnels, entrances := map[netip.Addr]*tunnel{}, map[netip.Addr][]entrance{}
+	tunnels, entrances := map[netip.Addr]*tunnel{}, map[netip.Addr][]tunnelprobe.Entrance{}
 	for t := range m.checks {
 		if t.Tunnel && !slices.Contains(entrances[t.address], t.via) {
 			entrances[t.address] = append(entrances[t.address], t.via)

@@ -32,7 +32,7 @@ func (t *target) probe(ctx context.Context, through *tunnel) (result, error) {
 	}
 	if t.Tunnel {
 		if err := through.probe(ctx, t.via); err != nil {
-			return judge(fmt.Sprintf("%s tunnel port %d", t.via.encap, t.via.port), err, t.Timeout)
+			return judge(fmt.Sprintf("%s tunnel port %d", t.via.Encap, t.via.Port), err, t.Timeout)
 		}
 	}
 	return result{state: site.Up}, nil

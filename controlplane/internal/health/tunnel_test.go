@@ -18,6 +18,7 @@ import (
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
 	"fairlead/internal/stock"
+	"fairlead/internal/tunnelprobe"
 )
 
 var (
@@ -154,7 +155,7 @@ func TestFastTunnelChecksStayWithinTheICMPLimit(t *testing.T) {
 		labtest.Must(t, wireBackend(t).Do(func() error { return redirect(t, tunneled[0], probers) }))
 		through := newTunnel(tunneled[0], func() {})
 		through.entrances.Store(1)
-		check := target{Health: config.Health{Tunnel: true, Timeout: labtest.Patience}, via: entrance{site.FOU, 5555}}
+		check := target{Health: config.Health{Tunnel: true, Timeout: labtest.Patience}, via: tunnelprobe.Entrance{Encap: site.FOU, Port: 5555}}
 		for i := range 20 {
 			if got, err := check.probe(t.Context(), through); err != nil || got.state != site.Up {
 				t.Fatalf("probe %d: %+v, %v", i, got, err)
