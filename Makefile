@@ -3,6 +3,7 @@
 KERNEL ?= 6.1
 PKG ?= ./...
 TIMEOUT ?= 15m
+ARCHS ?= amd64 arm64
 
 # Debian packages, and conda-forge packages as NAME or NAME=VERSION, by use.
 DEMO_DEBIAN = iproute2 iptables ethtool kmod
@@ -28,10 +29,13 @@ LABRUN = "$(CURDIR)/.tools/labrun" -kernel $(KERNEL)
 # A pattern from the command line as one shell word, with its dollar signs intact.
 pattern = '$(subst ','\'',$(or $(value $(1)),$(2)))'
 
-.PHONY: build test guest-test guest-run bench demo plot lint generate check-generated clean go labrun test-tools
+.PHONY: build dist test guest-test guest-run bench demo plot lint generate check-generated clean go labrun test-tools
 
 build: go
 	go build -o bin/fairlead ./cmd/fairlead
+
+dist: go
+	@for arch in $(ARCHS); do GOFLAGS=-trimpath deploy/debian/build $$arch dist; done
 
 test: test-tools labrun
 	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) test $(PKG)
@@ -79,7 +83,7 @@ check-generated:
 	@scripts/unchanged-by $(MAKE) generate
 
 clean:
-	rm -rf bin .tools
+	rm -rf bin dist .tools
 
 go:
 	@scripts/install go

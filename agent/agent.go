@@ -75,7 +75,7 @@ func (a *agent) close() (err error) {
 	return err
 }
 
-func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
+func (a *agent) loop(ctx context.Context, opts Options) {
 	tick := time.NewTicker(tickTime)
 	defer tick.Stop()
 	syncTimeout := time.After(a.cfg.SyncTimeout)
@@ -106,8 +106,10 @@ func (a *agent) loop(ctx context.Context, reload <-chan struct{}) {
 				if alone = true; !view.Synced {
 					a.log.Warn("the conductor has not answered; going on with the stored snapshot, if any", "waited", a.cfg.SyncTimeout)
 				}
-			case <-reload:
-				a.reload()
+			case <-opts.Reload:
+				if a.reload(); opts.Reloaded != nil {
+					opts.Reloaded(a.reloadErr)
+				}
 			case <-a.follower.Changed():
 			case <-repair:
 			case <-ctx.Done():

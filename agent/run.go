@@ -27,7 +27,11 @@ type Options struct {
 	File string
 	// Reload makes the agent read its files again.
 	Reload <-chan struct{}
-	Logger *slog.Logger
+	// Ready, if set, is called once the agent's socket answers. The agent may have no snapshot yet.
+	Ready func()
+	// Reloaded, if set, is called after each Reload, with the reason if the agent file was refused.
+	Reloaded func(error)
+	Logger   *slog.Logger
 }
 
 // Run runs an agent until ctx ends. The kernel goes on forwarding after that.
@@ -82,7 +86,10 @@ func Run(ctx context.Context, opts Options) (err error) {
 	group.Go(func() error { a.reporter.run(ctx); return nil })
 	if ctx.Err() == nil {
 		log.Info("agent is running", "name", cfg.Name, "roles", cfg.Roles)
-		a.loop(ctx, opts.Reload)
+		if opts.Ready != nil {
+			opts.Ready()
+		}
+		a.loop(ctx, opts)
 	}
 	return group.Wait()
 }

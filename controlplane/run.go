@@ -29,8 +29,10 @@ type Options struct {
 	// Reload makes the conductor read its files again.
 	Reload <-chan struct{}
 	// Ready, if set, is called once the API answers.
-	Ready  func()
-	Logger *slog.Logger
+	Ready func()
+	// Reloaded, if set, is called after each Reload, with the reason if a file was refused.
+	Reloaded func(error)
+	Logger   *slog.Logger
 }
 
 func (o Options) load() (*config.Conductor, error) {
@@ -95,14 +97,16 @@ func Run(ctx context.Context, opts Options) error {
 	for {
 		select {
 		case <-opts.Reload:
-			n.reload(opts)
+			if err := n.reload(opts); opts.Reloaded != nil {
+				opts.Reloaded(err)
+			}
 		case <-ctx.Done():
 			return group.Wait()
 		}
 	}
 }
 
-func (n *candidate) reload(opts Options) {
+func (n *candidate) reload(opts Options) error {
 	next, err := opts.load()
 	if err == nil {
 		err = reloadable(n.cfg.Load(), next)
@@ -115,7 +119,7 @@ func (n *candidate) reload(opts Options) {
 		if err != nil {
 			n.log.Error("the conductor file was refused", "cause", err)
 		}
-		return
+		return err
 	}
 	if err == nil {
 		t.mu.Lock()
@@ -124,6 +128,7 @@ func (n *candidate) reload(opts Options) {
 		err = t.loadFile(t.ctx, false)
 	}
 	t.noteReload(err)
+	return err
 }
 
 // reloadable refuses the changes to a conductor file that only a restart can make.

@@ -36,6 +36,7 @@ func onHangup() <-chan struct{} {
 	signal.Notify(signals, syscall.SIGHUP)
 	go func() {
 		for range signals {
+			notifyReloading()
 			reload <- struct{}{}
 		}
 	}()
