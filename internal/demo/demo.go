@@ -77,7 +77,7 @@ func Run(ctx context.Context, options Options) (err error) {
 		}
 	}()
 	l, err := lab.New(lab.Options{
-		Fairlead: options.Program, HoldTime: options.HoldTime, AgentKeys: lab.Keys{"grace": "1s", "repair_interval": "2s"},
+		Fairlead: options.Program, HoldTime: options.HoldTime, AgentKeys: lab.Keys{"grace": "1s"},
 	})
 	if errors.Is(err, os.ErrPermission) {
 		return fmt.Errorf("%w; in a container, the demo needs --privileged", err)
@@ -172,11 +172,13 @@ func (d *demo) play(ctx context.Context) (Result, error) {
 }
 
 func (d *demo) watch(ctx context.Context) {
-	for sleep(ctx, frameTime) == nil {
+	for pause := frameTime; sleep(ctx, pause) == nil; {
+		began := time.Now()
 		// Until the conductor answers there is nothing to show.
 		if frame, err := d.frame(ctx); err == nil {
 			d.View.Show(frame)
 		}
+		pause = max(frameTime, 4*time.Since(began)) // a slow machine gets fewer frames
 	}
 }
 

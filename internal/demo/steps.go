@@ -79,7 +79,7 @@ func (d *demo) connect(ctx context.Context) error {
 	d.View.Step(fmt.Sprintf("Keep %d connections busy, while short ones come and go", longLived))
 	traffic, err := d.StartTraffic(ctx, lab.Load{
 		VIPs: []netip.Addr{lab.VIP4}, // the router can tell which way an IPv4 flow goes
-		Busy: longLived, Interval: 500 * time.Millisecond, NewEvery: 40 * time.Millisecond, Timeout: 10*d.HoldTime + 10*time.Second,
+		Busy: longLived, Interval: time.Second, NewEvery: 50 * time.Millisecond, Timeout: 10*d.HoldTime + 10*time.Second,
 	})
 	if err == nil {
 		d.traffic.Store(traffic)

@@ -195,6 +195,7 @@ func readLog(path string) string {
 func (l *Lab) Await(ctx context.Context, check func() error) error {
 	var complaint error
 	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		began := time.Now()
 		err := check()
 		if err == nil {
 			return nil
@@ -211,7 +212,8 @@ func (l *Lab) Await(ctx context.Context, check func() error) error {
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("%w: %w", complaint, context.Cause(ctx))
-		case <-time.After(pause):
+		// On an emulated processor, checks in quick succession would starve what they wait for.
+		case <-time.After(max(pause, min(4*time.Since(began), time.Second))):
 		}
 	}
 }
