@@ -56,7 +56,7 @@ bench: test-tools labrun
 ifeq ($(GUEST),1)
 demo: build labrun
 	@scripts/install debian $(DEMO_DEBIAN) $(GUEST_DEBIAN)
-	@$(LABRUN) guest bin/fairlead demo --engines ipvs,xdp $(ARGS)
+	@$(LABRUN) guest bin/fairlead demo --engines ipvs,xdp --hold-time 6s $(ARGS)
 else
 demo: build
 	@$(SUDO) bin/fairlead demo $(ARGS)

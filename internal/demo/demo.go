@@ -19,8 +19,8 @@ import (
 
 const (
 	serviceName = "web"
-	// patience bounds each step. It allows for an emulated processor.
-	patience  = 90 * time.Second
+	// patience bounds each step. It allows for an emulated processor on a busy machine.
+	patience  = 5 * time.Minute
 	frameTime = 250 * time.Millisecond
 )
 
@@ -77,7 +77,8 @@ func Run(ctx context.Context, options Options) (err error) {
 		}
 	}()
 	l, err := lab.New(lab.Options{
-		Fairlead: options.Program, HoldTime: options.HoldTime, AgentKeys: lab.Keys{"grace": "1s"},
+		Fairlead: options.Program, HoldTime: options.HoldTime,
+		AgentKeys: lab.Keys{"grace": "1s"}, ConductorKeys: lab.Keys{"agent_timeout": patience.String()},
 	})
 	if errors.Is(err, os.ErrPermission) {
 		return fmt.Errorf("%w; in a container, the demo needs --privileged", err)
@@ -135,9 +136,10 @@ func (d *demo) addHosts() error {
 
 // service is adaptive unless a balancer runs IPVS, which has only maglev.
 func (d *demo) service(backends ...*lab.Host) lab.Service {
-	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS}
+	// The backends share one machine, so neither a slow answer nor CPU use says anything about one of them.
+	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS, Keys: lab.Keys{"health": "none"}}
 	if !slices.Contains(d.Engines, site.IPVS) {
-		s.Engine, s.Keys = site.XDP, lab.Keys{"table": string(site.Adaptive), "fixed_shares": "true"} // its backends share one machine
+		s.Engine, s.Keys["table"], s.Keys["fixed_shares"] = site.XDP, string(site.Adaptive), "true"
 	}
 	return s
 }
