@@ -49,8 +49,8 @@ func (f *loneFilter) set(rules ...Rule) bool {
 	return true
 }
 
-func (f *loneFilter) drops(version int, packet []byte) bool {
-	return f.judge(version, packet) != "keep"
+func (f *loneFilter) drops(packet []byte) bool {
+	return f.judge(4, packet) != "keep"
 }
 
 func (f *loneFilter) judge(version int, packet []byte) string {
@@ -159,7 +159,7 @@ func TestRuleKeepsItsCounterUntilItChanges(t *testing.T) {
 	kept, changed := portRule("kept", 1), portRule("changed", 2)
 	f := newLoneFilter(t, portRule("removed", 3), kept, changed)
 	for port := range byte(4) {
-		f.drops(4, udpToPort(port))
+		f.drops(udpToPort(port))
 	}
 	changed.Protocol = UDP
 	f.set(changed, portRule("added", 3), kept)
@@ -175,7 +175,7 @@ func TestRuleKeepsItsCounterUntilItChanges(t *testing.T) {
 
 func TestReusedSlotStartsAtZero(t *testing.T) {
 	f := newLoneFilter(t, portRule("first", 1))
-	f.drops(4, udpToPort(1))
+	f.drops(udpToPort(1))
 	slot := f.latest.rules["first"].index
 	f.set(portRule("second", 2))
 	f.lastSlot = filterSlots - 1
@@ -189,12 +189,12 @@ func TestRuleExpiresInTheKernel(t *testing.T) {
 	rule := portRule("brief", 1)
 	rule.Expires = time.Now().Add(time.Hour)
 	f := newLoneFilter(t, rule)
-	if !f.drops(4, udpToPort(1)) {
+	if !f.drops(udpToPort(1)) {
 		t.Fatal("the rule does not apply before its time")
 	}
 	rule.Expires = time.Now().Add(300 * time.Millisecond)
 	f.set(rule)
-	labtest.Eventually(t, "the rule's end", func() bool { return !f.drops(4, udpToPort(1)) })
+	labtest.Eventually(t, "the rule's end", func() bool { return !f.drops(udpToPort(1)) })
 	if early := time.Until(rule.Expires); early > 0 {
 		t.Errorf("it ended %v early", early)
 	}
@@ -206,9 +206,9 @@ func TestLimitPassesABurstAndThenItsRate(t *testing.T) {
 	f := newLoneFilter(t, limit, portRule("drop", 2))
 	start, passed, dropped := time.Now(), 0, 0
 	for passed < rate+10 || dropped == 0 {
-		f.drops(4, udpToPort(2))
+		f.drops(udpToPort(2))
 		switch {
-		case !f.drops(4, udpToPort(1)):
+		case !f.drops(udpToPort(1)):
 			passed++
 		case passed < rate:
 			t.Fatalf("only %d packets of the burst passed", passed)

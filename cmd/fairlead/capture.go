@@ -121,7 +121,7 @@ func writeCapture(ctx context.Context, stream *api.CaptureStream, out io.Writer)
 			return summary, err
 		}
 		var event api.CaptureEvent
-		if event, err = stream.Next(); ctx.Err() != nil {
+		if event, err = stream.Next(); errors.Is(ctx.Err(), context.Canceled) {
 			return summary, nil
 		}
 		summary.Lost = max(summary.Lost, event.Lost)

@@ -55,11 +55,11 @@ func (c *Client) Capture(ctx context.Context, request *CaptureRequest) (*Capture
 		return nil, err
 	}
 	// The client's own has a time-out for the whole answer.
-	resp, err := c.send(ctx, &http.Client{Transport: c.http.Transport}, RouteCapture, nil, body)
+	answer, err := c.send(ctx, &http.Client{Transport: c.http.Transport}, RouteCapture, nil, body)
 	if err != nil {
 		return nil, err
 	}
-	return &CaptureStream{resp.Body, json.NewDecoder(resp.Body)}, nil
+	return &CaptureStream{answer, json.NewDecoder(answer)}, nil
 }
 
 // Next waits for the next event.

@@ -138,24 +138,24 @@ func (c *Client) unreachable(err error) error {
 
 // do sends a request to a route, and returns the body of a successful answer.
 func (c *Client) do(ctx context.Context, route string, query url.Values, body []byte) ([]byte, error) {
-	resp, err := c.send(ctx, c.http, route, query, body)
+	answer, err := c.send(ctx, c.http, route, query, body)
 	if err != nil {
 		return nil, err
 	}
-	return c.read(resp)
+	return c.read(answer)
 }
 
-func (c *Client) read(resp *http.Response) ([]byte, error) {
-	defer func() { _ = resp.Body.Close() }()
-	data, err := io.ReadAll(io.LimitReader(resp.Body, MaxSnapshotSize))
+func (c *Client) read(answer io.ReadCloser) ([]byte, error) {
+	defer func() { _ = answer.Close() }()
+	data, err := io.ReadAll(io.LimitReader(answer, MaxSnapshotSize))
 	if err != nil {
 		return nil, c.unreachable(err)
 	}
 	return data, nil
 }
 
-// send returns a successful answer, whose body the caller closes.
-func (c *Client) send(ctx context.Context, via *http.Client, route string, query url.Values, body []byte) (*http.Response, error) {
+// send returns the body of a successful answer, which the caller closes.
+func (c *Client) send(ctx context.Context, via *http.Client, route string, query url.Values, body []byte) (io.ReadCloser, error) {
 	c, err := c.fixed(ctx)
 	if err != nil {
 		return nil, err
@@ -173,9 +173,9 @@ func (c *Client) send(ctx context.Context, via *http.Client, route string, query
 		return nil, c.unreachable(err)
 	}
 	if resp.StatusCode < http.StatusMultipleChoices {
-		return resp, nil
+		return resp.Body, nil
 	}
-	data, err := c.read(resp)
+	data, err := c.read(resp.Body)
 	if err != nil {
 		return nil, err
 	}
