@@ -29,7 +29,7 @@ LABRUN = "$(CURDIR)/.tools/labrun" -kernel $(KERNEL)
 # A pattern from the command line as one shell word, with its dollar signs intact.
 pattern = '$(subst ','\'',$(or $(value $(1)),$(2)))'
 
-.PHONY: build dist test guest-test guest-run bench demo plot lint generate check-generated clean go labrun test-tools
+.PHONY: build dist test guest-test guest-run bench soak demo plot lint generate check-generated clean go labrun test-tools
 
 build: go
 	go build -o bin/fairlead ./cmd/fairlead
@@ -52,6 +52,9 @@ bench: export FAIRLEAD_GLB = $(abspath $(GLB))
 bench: export FAIRLEAD_KATRAN = $(abspath $(KATRAN))
 bench: test-tools labrun
 	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) -json $(call pattern,JSON,) bench $(PKG)
+
+soak: test-tools go
+	$(SUDO) env FAIRLEAD_SOAK=$(or $(FOR),10m) FAIRLEAD_SEED=$(or $(SEED),1) go test ./e2e -run '^TestSoak$$' -count 1 -timeout 0 -v
 
 ifeq ($(GUEST),1)
 demo: build labrun

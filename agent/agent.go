@@ -38,6 +38,7 @@ type agent struct {
 	announcer *announcer
 	labels    nodeLabels
 
+	passes uint64
 	target target
 	// applied is the last snapshot that the kernel took whole, and diverged says why that is not the newest.
 	applied  *snapshot.Snapshot
@@ -88,6 +89,7 @@ func (a *agent) loop(ctx context.Context, opts Options) {
 		a.passStarted.Store(new(time.Now()))
 		a.pass(ctx, view, mayAnnounce)
 		a.passStarted.Store(nil)
+		a.passes++
 		if ctx.Err() != nil {
 			return
 		}

@@ -13,7 +13,7 @@ import (
 
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
-	r := &account{snapshot: a.applied, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, Report: api.Report{
+	r := &account{snapshot: a.applied, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
 		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{}, Diverged: errorText(a.diverged),
 	}}

@@ -31,6 +31,7 @@ type account struct {
 	snapshot    *snapshot.Snapshot
 	grace       time.Duration
 	mayAnnounce bool
+	passes      uint64
 	// The counters are for metrics, which have more detail than reports.
 	balancer, backend dataplane.Counters
 }

@@ -80,7 +80,7 @@ func (b *Backend) Diverged() error {
 func (b *Backend) Counters() Counters {
 	c := newCounters()
 	c.addEBPF(b.redirector.Stats())
-	c.Drift["localvip"] = b.vipDrift
+	c.Writes["localvip"], c.Drift["localvip"] = b.vips.Writes(), b.vipDrift
 	return c
 }
 

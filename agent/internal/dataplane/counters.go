@@ -21,8 +21,8 @@ type Counters struct {
 	Rules      map[string]ebpf.RuleStats
 	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
 	Entries map[string]map[string]uint64
-	// Drift counts repairs by driver.
-	Drift map[string]uint64
+	// Writes counts changes to the kernel by driver, and Drift those passes in which they were repairs.
+	Writes, Drift map[string]uint64
 	// Problems are those that belong to no one service.
 	Problems []string
 }
@@ -30,7 +30,7 @@ type Counters struct {
 func newCounters() Counters {
 	return Counters{
 		Traffic: map[string]ebpf.Traffic{}, Backends: map[netip.Addr]ebpf.Traffic{},
-		Drops: map[string]uint64{}, Drift: map[string]uint64{}, Entries: map[string]map[string]uint64{},
+		Drops: map[string]uint64{}, Writes: map[string]uint64{}, Drift: map[string]uint64{}, Entries: map[string]map[string]uint64{},
 	}
 }
 
@@ -42,7 +42,7 @@ func (c *Counters) addEBPF(stats ebpf.Stats, err error) {
 	maps.Copy(c.Traffic, stats.Services)
 	maps.Copy(c.Drops, stats.Drops)
 	c.Rules, c.SecondHops = stats.Rules, stats.SecondHops
-	c.Drift["ebpf"] = stats.Repairs
+	c.Writes["ebpf"], c.Drift["ebpf"] = stats.Writes, stats.Repairs
 	c.Problems = append(c.Problems, stats.Warnings...)
 	for _, i := range stats.Interfaces {
 		if i.Fallback != "" {
@@ -58,6 +58,7 @@ func (c *Counters) addEBPF(stats ebpf.Stats, err error) {
 }
 
 func (c *Counters) addIPVS(stats ipvsengine.Stats, services []snapshot.Service) {
+	maps.Copy(c.Writes, stats.Writes)
 	for reason, n := range stats.Drops {
 		c.Drops[reason] += n
 	}
