@@ -2,10 +2,10 @@
 package sysctl
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"os"
 	"path/filepath"
@@ -15,7 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/google/renameio/v2"
+	"fairlead/internal/statefile"
 )
 
 // Setting is the wanted value of one key.
@@ -51,6 +51,8 @@ type change struct {
 	Original int `json:"original"`
 	Written  int `json:"written"`
 }
+
+var format = statefile.Format[map[string]change]{Kind: "original sysctl values", Version: 1}
 
 // mu is shared because keepers of one name share a file.
 var mu sync.Mutex
@@ -102,11 +104,8 @@ func (k *Keeper) ensure(s Setting) error {
 	}
 	c.Written = s.Value
 	k.changes[s.Key] = c
-	// Saved first, so that a crash cannot lose the original.
-	if err := k.save(); err != nil {
-		return err
-	}
-	return k.set(s.Key, s.Value)
+	// Saved first, so that a crash cannot lose the original. A full disk may, since forwarding matters more.
+	return errors.Join(k.save(), k.set(s.Key, s.Value))
 }
 
 func (k *Keeper) restore(key string) error {
@@ -151,18 +150,13 @@ func (k *Keeper) load() error {
 		return nil
 	}
 	clear(k.changes)
-	text, err := os.ReadFile(k.file)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
+	changes, err := statefile.Read(k.file, format.Decode, slog.Default())
 	if err != nil {
 		return fmt.Errorf("read the original sysctl values: %w", err)
 	}
-	var changes map[string]change
-	if err := json.Unmarshal(text, &changes); err != nil {
-		return fmt.Errorf("%s: %w; delete the file to forget the original sysctl values", k.file, err)
+	if changes != nil {
+		maps.Copy(k.changes, *changes)
 	}
-	maps.Copy(k.changes, changes)
 	return nil
 }
 
@@ -173,12 +167,9 @@ func (k *Keeper) save() error {
 	if len(k.changes) == 0 {
 		return os.RemoveAll(k.file)
 	}
-	text, err := json.Marshal(k.changes)
+	text, err := format.Encode(&k.changes)
 	if err == nil {
-		err = os.MkdirAll(filepath.Dir(k.file), 0o700)
-	}
-	if err == nil {
-		err = renameio.WriteFile(k.file, text, 0o600)
+		err = statefile.Write(k.file, text)
 	}
 	if err != nil {
 		return fmt.Errorf("save the original sysctl values: %w", err)

@@ -53,12 +53,12 @@ func TestKeeper(t *testing.T) {
 	}
 }
 
-func TestDamagedFileIsNamed(t *testing.T) {
+func TestDamagedFileIsSetAside(t *testing.T) {
 	dir := t.TempDir()
 	file := filepath.Join(dir, "sysctl-test.json")
-	labtest.Must(t, os.WriteFile(file, []byte("{"), 0o600))
-	if err := New(dir, "test").Restore(); err == nil || !strings.Contains(err.Error(), file) {
-		t.Errorf("error: %v", err)
+	labtest.Must(t, os.WriteFile(file, []byte("{"), 0o600), New(dir, "test").Apply(nil))
+	if _, err := os.Stat(file + ".damaged"); err != nil {
+		t.Error(err)
 	}
 }
 
