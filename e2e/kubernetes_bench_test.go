@@ -80,7 +80,7 @@ func (s *kubeSite) awaitFirstPass(name string) {
 
 func (s *kubeSite) createServices(n int) {
 	s.t.Helper()
-	group, ctx := errgroup.WithContext(s.ctx())
+	group, ctx := errgroup.WithContext(s.t.Context())
 	group.SetLimit(8)
 	for i := range n {
 		group.Go(func() error {

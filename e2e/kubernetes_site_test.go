@@ -28,8 +28,7 @@ type kubeSite struct {
 func newKubeSite(t testing.TB, pool string) *kubeSite {
 	t.Helper()
 	kubelab.Need(t)
-	keys := lab.Keys{"services": ""}
-	s := &kubeSite{testSite: newSite(t, lab.Options{ConductorKeys: keys})}
+	s := &kubeSite{testSite: newSite(t, lab.Options{ConductorKeys: lab.Keys{"services": ""}})}
 	control := s.add(lab.HostSpec{Name: "control"})
 	ctx, cancel := context.WithTimeout(t.Context(), 3*labtest.Patience)
 	defer cancel()

@@ -32,12 +32,12 @@ type shop struct {
 func TestKubernetes(t *testing.T) {
 	t.Parallel()
 	s := &shop{kubeSite: newKubeSite(t, `192.0.2.64/28, "2001:db8:f::100/120"`)}
-	s.outside = s.add(lab.HostSpec{Name: "lb", Roles: []site.Role{site.Balancer}, BGP: lab.Keys{"hold_time": "6s", "keepalive": "1s"}})
+	s.outside = s.addBalancers("lb")[0]
 	s.must(s.Start(s.ctx()))
 	s.n1, s.n2 = s.addNode("n1", "iptables"), s.addNode("n2", "nftables")
 	s.pods = slices.Concat(s.addPods(s.n1, 1), s.addPods(s.n2, 3))
 
-	site := s.kubeSite
+	whole := s.kubeSite
 	for _, step := range []struct {
 		name string
 		run  func()
@@ -49,7 +49,7 @@ func TestKubernetes(t *testing.T) {
 		{"connections survive terminating pods, a new node and a dead balancer", s.keepsConnections},
 		{"a deleted Service is withdrawn", s.withdraws},
 	} {
-		if !t.Run(step.name, func(t *testing.T) { s.kubeSite = site.on(t); step.run() }) {
+		if !t.Run(step.name, func(t *testing.T) { s.kubeSite = whole.on(t); step.run() }) {
 			return
 		}
 	}
@@ -162,6 +162,10 @@ func (s *shop) handsOver() {
 }
 
 func (s *shop) keepsConnections() {
+	// Only now may a stall cost the outside balancer its routes.
+	s.outside.BGP = lab.Keys{"hold_time": "4s", "keepalive": "1s"}
+	s.must(s.outside.Stop(s.ctx()), s.outside.Start(s.ctx()))
+	s.ready()
 	traffic := s.traffic(lab.Load{VIPs: s.vips, Busy: 50, Idle: 450, Interval: 250 * time.Millisecond, NewEvery: 50 * time.Millisecond})
 	s.user.PatchNode("n2", `{"spec": {"unschedulable": true}}`)
 	s.pods[0].terminating = true

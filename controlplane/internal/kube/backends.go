@@ -57,15 +57,17 @@ func (p *planner) chooseBackends(s *subject) ([]config.Backend, *config.Health) 
 	if s.Spec.ExternalTrafficPolicy != corev1.ServiceExternalTrafficPolicyLocal {
 		backends := p.fleet.subset(s.name)
 		// A node without an address yet is no fault of anybody's.
-		p.warnOfFlaws(s, slices.DeleteFunc(slices.Collect(maps.Keys(p.fleet.flaws)), func(name string) bool { return p.fleet.flaws[name] == noAddress }))
+		flaws := maps.Clone(p.fleet.flaws)
+		maps.DeleteFunc(flaws, func(_, flaw string) bool { return flaw == noAddress })
+		s.warnOfNodes(flaws)
 		if len(backends) == 0 {
 			s.warn(reasonNoNodes, "no node can take traffic: each is unusable, or has the label %s", corev1.LabelNodeExcludeBalancers)
 		}
 		return backends, httpCheck(p.cfg.ProxyHealthPort)
 	}
 
-	p.warnOfFlaws(s, slices.Collect(maps.Keys(ready)))
-	if backends := p.fleet.hosting(ready); len(backends) > 0 {
+	backends, flaws := p.fleet.hosting(ready)
+	if s.warnOfNodes(flaws); len(backends) > 0 {
 		check := httpCheck(uint16(s.Spec.HealthCheckNodePort))
 		if check != nil {
 			check.LameDuck = true
@@ -73,40 +75,42 @@ func (p *planner) chooseBackends(s *subject) ([]config.Backend, *config.Health) 
 		return backends, check
 	}
 	// As kube-proxy does, fall back on pods that are on their way out. Their nodes fail the Service's own check.
-	backends := p.fleet.hosting(terminating)
+	backends, _ = p.fleet.hosting(terminating)
 	if len(backends) == 0 && len(ready)+len(terminating) > 0 {
 		s.warn(reasonNoNodes, "no node with an endpoint can take traffic: each is unknown, unusable, or has the label %s", corev1.LabelNodeExcludeBalancers)
 	}
 	return backends, httpCheck(p.cfg.ProxyHealthPort)
 }
 
-func (p *planner) warnOfFlaws(s *subject, nodes []string) {
+// warnOfNodes names the first few nodes that are left out, and says why.
+func (s *subject) warnOfNodes(flaws map[string]string) {
 	const most = 3
-	var flaws []string
-	slices.Sort(nodes)
-	for _, name := range nodes {
-		if flaw := p.fleet.flaws[name]; flaw != "" && len(flaws) < most {
-			flaws = append(flaws, "node "+name+" is left out: "+flaw)
-		}
+	var lines []string
+	for _, name := range slices.Sorted(maps.Keys(flaws))[:min(most, len(flaws))] {
+		lines = append(lines, "node "+name+" is left out: "+flaws[name])
 	}
-	if flaws != nil {
-		s.warn(reasonNodeUnusable, "%s", strings.Join(flaws, "; "))
+	if lines != nil {
+		s.warn(reasonNodeUnusable, "%s", strings.Join(lines, "; "))
 	}
 }
 
-// hosting returns the nodes that have pods, weighted by their number.
-func (f *fleet) hosting(counts pods) (backends []config.Backend) {
+// hosting returns the nodes that have pods, weighted by their number, and the flaws of those that it leaves out.
+func (f *fleet) hosting(counts pods) (backends []config.Backend, flaws map[string]string) {
 	var nodes []*node
+	flaws = map[string]string{}
 	for name := range counts {
 		if n := f.usable[name]; n != nil {
-			nodes = append(nodes, n)
+			nodes, flaws[name] = append(nodes, n), "no agent in the role of backend reports from it"
+		} else if flaw := f.flaws[name]; flaw != "" {
+			flaws[name] = flaw
 		}
 	}
 	for _, n := range prefer(nodes, func(n *node) bool { return f.equipped[n.name] }) {
 		backends = append(backends, n.backend(counts[n.name]))
+		delete(flaws, n.name)
 	}
 	sortBackends(backends)
-	return backends[:min(len(backends), table.MaglevSize)]
+	return backends[:min(len(backends), table.MaglevSize)], flaws
 }
 
 // httpCheck returns the check of one of kube-proxy's ports, or none for port 0.

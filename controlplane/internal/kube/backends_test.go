@@ -29,6 +29,11 @@ func TestPolicyLocalFollowsThePods(t *testing.T) {
 		w.expect(c.events...)
 		w.is(c.want, w.weights("web"), w.service("web").Health.Port)
 	}
+
+	w.site.Backends = map[string]bool{"n1": true}
+	w.setPods("web", "n1", "n2")
+	w.expect("web NodeUnusable: node n2 is left out: no agent")
+	w.is("[n1=1] true", w.weights("web"), w.service("web").Health.LameDuck)
 }
 
 func TestPolicyClusterPrefersNodesThatCanServe(t *testing.T) {

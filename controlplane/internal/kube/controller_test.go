@@ -4,7 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
@@ -200,5 +203,34 @@ func TestTheShippedRolesAllowLittle(t *testing.T) {
 		if review.Status.Allowed {
 			t.Errorf("the conductor may {%s}", attributes)
 		}
+	}
+}
+
+func TestAClusterThatIsOnlyPartlyReadChangesNothing(t *testing.T) {
+	t.Parallel()
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		kind := map[string]string{"services": `"v1", "kind": "ServiceList"`, "nodes": `"v1", "kind": "NodeList"`}[filepath.Base(r.URL.Path)]
+		if kind == "" || r.URL.Query().Has("watch") {
+			w.WriteHeader(http.StatusForbidden)
+			return
+		}
+		_, _ = fmt.Fprintf(w, `{"apiVersion": %s}`, kind)
+	}))
+	t.Cleanup(server.Close)
+	path := filepath.Join(t.TempDir(), "kubeconfig")
+	labtest.Must(t, os.WriteFile(path, fmt.Appendf(nil,
+		"current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\nclusters: [{name: c, cluster: {server: %q}}]", server.URL), 0o600))
+	client, err := NewClient(&config.Kubernetes{Kubeconfig: path}, quiet)
+	labtest.Must(t, err)
+
+	b := &bench{t: t, controller: NewController(client, quiet), cfg: &config.Kubernetes{}, services: make([]config.Service, 1)}
+	b.start()
+	labtest.Eventually(t, "all but the EndpointSlices to be read", func() bool {
+		w := b.controller.watcher.Load()
+		return w != nil && w.services.HasSynced() && w.nodes.HasSynced() && strings.Contains(fmt.Sprint(b.controller.Err()), "watch endpointslices")
+	})
+	if b.stop(); b.deliveries > 0 {
+		t.Errorf("the conductor's services were replaced by %v", b.services)
 	}
 }

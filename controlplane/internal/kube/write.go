@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"maps"
 	"sync"
@@ -138,7 +139,7 @@ func (w *writer) tell(ctx context.Context, svc *corev1.Service, e event) {
 	w.log.Log(ctx, level, "kubernetes: "+e.reason, "service", nameOf(svc), "message", e.message)
 	now := metav1.Now()
 	err := w.client.core.Post().Namespace(svc.Namespace).Resource("events").Timeout(requestTime).Body(&corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{GenerateName: svc.Name + "-"},
+		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", svc.Name, now.UnixNano())},
 		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: svc.Namespace, Name: svc.Name, UID: svc.UID},
 		Type:           kind, Reason: e.reason, Message: e.message, Count: 1, FirstTimestamp: now, LastTimestamp: now,
 		Source: corev1.EventSource{Component: "fairlead"}, ReportingController: "fairlead",
