@@ -84,9 +84,10 @@ func (c *Controller) Run(ctx context.Context, conductor Conductor) {
 	t := term{conductor: conductor, writer: newWriter(c.client, c.log)}
 	poll := time.NewTicker(pollTime)
 	defer poll.Stop()
-	for !w.synced() && sleep(ctx, gatherTime) {
-	}
 	for unfinished := true; sleep(ctx, gatherTime); {
+		if !w.synced() {
+			continue
+		}
 		site := conductor.Site()
 		if unfinished || !reflect.DeepEqual(site, t.last.site) {
 			t.last.site, t.last.cluster = site, w.read()
