@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -18,7 +19,11 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-const kubernetesSource = "kubernetes"
+const (
+	kubernetesSource = "kubernetes"
+	// rollCallTime is how long a conductor with no past gives agents to report, before it takes a node for one without.
+	rollCallTime = 10 * time.Second
+)
 
 // kubernetes returns the source of a cluster's services, and the store for a site without Consul.
 func kubernetes(cfg *config.Conductor, log *slog.Logger) (store.Store, source, error) {
@@ -88,17 +93,20 @@ func recoverCluster(d *draft, cfg *config.Conductor, adopted *snapshot.Snapshot)
 		}
 		recovered.Services = append(recovered.Services, service)
 	}
-	all := map[string]store.Contribution{}
-	maps.Copy(all, d.Contributions)
-	all[kubernetesSource] = recovered
-	d.Contributions, d.dirty = all, true
+	d.contribute(kubernetesSource, recovered)
 }
 
 // clusterConductor implements kube.Conductor.
 type clusterConductor struct{ *conductor }
 
-func (c clusterConductor) Deliver(ctx context.Context, services []config.Service) error {
-	return c.contribute(ctx, kubernetesSource, store.Contribution{Services: services})
+func (c clusterConductor) Deliver(ctx context.Context, served, next []config.Service) error {
+	return c.update(ctx, func(d *draft) error {
+		if !reflect.DeepEqual(d.Contributions[kubernetesSource].Services, served) {
+			return errors.New("the conductor has adopted others meanwhile")
+		}
+		d.contribute(kubernetesSource, store.Contribution{Services: next})
+		return nil
+	})
 }
 
 func (c clusterConductor) Site() kube.Site {
@@ -113,7 +121,7 @@ func (c clusterConductor) Site() kube.Site {
 	for _, name := range slices.Sorted(maps.Keys(c.roster.members)) {
 		m := c.roster.members[name]
 		live := !c.roster.silent(m, now)
-		if m.is(site.Backend) {
+		if m.is(site.Backend) && (c.inherited > 0 || now.Sub(c.started) > rollCallTime) {
 			s.Backends[name] = live
 		}
 		switch {

@@ -25,15 +25,19 @@ func (c *conductor) accepted() (*config.Services, <-chan struct{}) {
 // contribute replaces what a source adds to the site. If it fails, the source should try again.
 func (c *conductor) contribute(ctx context.Context, source string, next store.Contribution) error {
 	return c.update(ctx, func(d *draft) error {
-		if old, known := d.Contributions[source]; known && statefile.Same(old, next) {
-			return nil
-		}
-		all := map[string]store.Contribution{}
-		maps.Copy(all, d.Contributions)
-		all[source] = next
-		d.Contributions, d.dirty = all, true
+		d.contribute(source, next)
 		return nil
 	})
+}
+
+func (d *draft) contribute(source string, next store.Contribution) {
+	if old, known := d.Contributions[source]; known && statefile.Same(old, next) {
+		return
+	}
+	all := map[string]store.Contribution{}
+	maps.Copy(all, d.Contributions)
+	all[source] = next
+	d.Contributions, d.dirty = all, true
 }
 
 // judge replaces a source's verdicts on backends. The caller must not change the map afterwards.

@@ -155,8 +155,11 @@ func (s *shop) handsOver() {
 	s.awaitShares("web", map[string]int{"n1": 25, "n2": 75})
 
 	s.must(traffic.Finish().Err())
-	if s.snapshot().Key != key || s.user.Services()["web"].Metadata.ResourceVersion != version {
-		s.t.Error("the site's key has changed, or the Service has been written")
+	if s.snapshot().Key != key {
+		s.t.Error("the site's key has changed")
+	}
+	if s.user.Services()["web"].Metadata.ResourceVersion != version {
+		s.t.Errorf("the Service has been written; its Events are %q", s.user.Events("web", ""))
 	}
 	s.must(routes.Quiet(s.ctx(), s.vips...))
 }

@@ -108,7 +108,7 @@ func (b *bench) Site() (site Site) {
 	return site
 }
 
-func (b *bench) Deliver(_ context.Context, services []config.Service) (err error) {
+func (b *bench) Deliver(_ context.Context, _, services []config.Service) (err error) {
 	b.locked(func() {
 		if b.deliveries, err = b.deliveries+1, b.refusal; err == nil {
 			b.services = services

@@ -25,8 +25,8 @@ const (
 // Conductor is the controller's view of the active conductor.
 type Conductor interface {
 	Site() Site
-	// Deliver replaces the services from Kubernetes. It returns nil once they are stored.
-	Deliver(ctx context.Context, services []config.Service) error
+	// Deliver replaces the services from Kubernetes, if they are still those served. It returns nil once they are stored.
+	Deliver(ctx context.Context, served, next []config.Service) error
 }
 
 // Controller serves a cluster's Services. Each pass plans for all of them from the informers' caches, so the order of
@@ -129,7 +129,7 @@ func (t *term) pass(ctx context.Context) (err error) {
 	p := makePlan(t.last)
 	t.last.granted = p.granted
 	if !reflect.DeepEqual(p.services, t.last.site.Served) {
-		if err = t.conductor.Deliver(ctx, p.services); err != nil {
+		if err = t.conductor.Deliver(ctx, t.last.site.Served, p.services); err != nil {
 			err = fmt.Errorf("hand over the services: %w", err)
 		}
 	}
