@@ -41,7 +41,7 @@ func (s *twoBalancers) hidesListeners(t *testing.T) {
 	s.lb1.apply(t, s.web)
 	s.lb1.apply(t, elsewhere)
 	s.lb1.apply(t, s.web)
-	s.dropped(t, s.lb1, ssh, "no-service")
+	s.dropped(t, s.lb1, ssh, "no_service")
 	stop()
 	labtest.Must(t, knocking.Wait())
 
@@ -52,7 +52,7 @@ func (s *twoBalancers) hidesListeners(t *testing.T) {
 		if conn, err := s.Client.Dial(ctx, site.TCP, lab.VIP4, ftpData); err == nil {
 			conn.Close()
 		}
-		return s.lb1.stats(t).Drops["source-port-20"] > 0
+		return s.lb1.stats(t).Drops["source_port_20"] > 0
 	})
 }
 
@@ -94,8 +94,7 @@ func (s *twoBalancers) failsAlone(t *testing.T) {
 }
 
 func (s *twoBalancers) repairs(t *testing.T) {
-	s.lb1.config.DecapsulatedMark = 0x100
-	s.lb1.restart(t)
+	s.lb1.engine.config.DecapsulatedMark = 0x100
 	s.lb1.apply(t, handedOver(s.web))
 	alias := s.web.Backends[0].Alias
 	for _, damage := range []struct {
@@ -149,7 +148,7 @@ func (s *twoBalancers) sharesHost(t *testing.T) {
 
 	s.lb1.restart(t)
 	s.lb1.apply(t, self)
-	s.dropped(t, s.lb1, lab.EchoPort, "no-service")
+	s.dropped(t, s.lb1, lab.EchoPort, "no_service")
 	if kernel, err := s.lb1.engine.ipvs.Stats(t.Context()); err != nil || len(kernel.Services) != 2 || len(kernel.Foreign) != 2 {
 		t.Errorf("after web left: %+v, %v; want two tables of ours and two of theirs", kernel, err)
 	}

@@ -110,7 +110,7 @@ func (s *twoBalancers) narrowUnderlay(t *testing.T) {
 	s.lb1.shell(t, "ip link set eth0 mtu 1500")
 	defer s.lb1.shell(t, "ip link set eth0 mtu 1600")
 	s.lb1.apply(t, s.web)
-	before := s.lb1.stats(t).Drops["too-big"]
+	before := s.lb1.stats(t).Drops["too_big"]
 	// Each step down makes the client learn again.
 	for _, step := range []struct {
 		backend string
@@ -124,7 +124,7 @@ func (s *twoBalancers) narrowUnderlay(t *testing.T) {
 			}
 		}
 	}
-	if after := s.lb1.stats(t).Drops["too-big"]; after < before+4 {
-		t.Errorf("too-big went from %d to %d, want 4 more at least", before, after)
+	if after := s.lb1.stats(t).Drops["too_big"]; after < before+4 {
+		t.Errorf("too_big went from %d to %d, want 4 more at least", before, after)
 	}
 }

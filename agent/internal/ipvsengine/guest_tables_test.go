@@ -46,9 +46,13 @@ func (s *twoBalancers) writesNothing(t *testing.T) {
 	if diff := cmp.Diff(before, s.lb1.stats(t).Writes); diff != "" {
 		t.Errorf("a second pass wrote:\n%s", diff)
 	}
+	// A restart runs iptables once for each rule, so this keeps to one family.
+	web := s.web
+	web.Addresses = web.Addresses[:1]
+	s.lb1.apply(t, web)
 	labtest.Must(t, os.Remove(filepath.Join(s.lb1.StateDir(), "ipvs-generations.json")))
 	s.lb1.restart(t)
-	s.lb1.apply(t, s.web, s.udp)
+	s.lb1.apply(t, web)
 	for driver, writes := range s.lb1.stats(t).Writes {
 		if writes != 0 {
 			t.Errorf("after a restart without its file, %s made %d writes", driver, writes)
@@ -57,7 +61,13 @@ func (s *twoBalancers) writesNothing(t *testing.T) {
 }
 
 func (s *twoBalancers) takesOver(t *testing.T) {
-	s.lb2.shell(t, `for tool in iptables-legacy ip6tables-legacy; do $tool -A INPUT -m conntrack --ctstate INVALID -j DROP; done`)
+	// What follows the first rule is the recipe in the manual.
+	s.lb2.shell(t, `for family in iptables:icmp ip6tables:icmpv6; do
+		printf '%s\n' '*filter' ':INPUT DROP' ':OUTPUT DROP' '-A INPUT -m conntrack --ctstate INVALID -j DROP' \
+			'-A INPUT -m mark --mark 0x46000000/0xffffc000 -j ACCEPT' '-A OUTPUT -o flfou+ -j ACCEPT' \
+			'-A OUTPUT -p udp -m multiport --dports 5555,5556 -j ACCEPT' \
+			"-A INPUT -p ${family#*:} -j ACCEPT" "-A OUTPUT -p ${family#*:} -j ACCEPT" COMMIT | ${family%:*}-legacy-restore
+		done`)
 	labtest.Must(t, s.lb2.Sysctl("net/netfilter/nf_conntrack_tcp_loose", "0"))
 	s.lb1.apply(t, s.web)
 	conns := []*lab.Conn{s.dial(t, s.web, lab.VIP4, "a"), s.dial(t, s.web, lab.VIP6, "b"), s.dial(t, s.web, lab.VIP4, "c")}
@@ -164,7 +174,7 @@ func (s *twoBalancers) clients(t *testing.T) {
 	s.reachesAll(t, private)
 	private.Clients = private.Clients[:1]
 	s.lb1.apply(t, private, s.udp)
-	s.dropped(t, s.lb1, lab.EchoPort, "not-allowed")
+	s.dropped(t, s.lb1, lab.EchoPort, "client_not_allowed")
 	s.reachesAll(t, s.udp)
 }
 
@@ -173,8 +183,8 @@ func (s *twoBalancers) noBackend(t *testing.T) {
 	s.lb1.apply(t, lone)
 	conn := s.dial(t, lone, lab.VIP4, "a")
 	s.lb1.apply(t, edited(lone, "a", drain))
-	s.dropped(t, s.lb1, lab.EchoPort, "no-backend")
+	s.dropped(t, s.lb1, lab.EchoPort, "no_backend")
 	labtest.Must(t, conn.Exchange(patiently(t), 100))
 	s.lb1.apply(t, edited(lone, "a", fail))
-	s.dropped(t, s.lb1, lab.EchoPort, "no-backend")
+	s.dropped(t, s.lb1, lab.EchoPort, "no_backend")
 }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
 
 	"go4.org/netipx"
 
@@ -33,6 +32,12 @@ const (
 	admit   = "admit"
 	outside = "outside"
 )
+
+// dropReasons names the chains' counters as XDP names its own.
+var dropReasons = map[string]string{
+	noService: "no_service", noBackend: "no_backend", notAllowed: "client_not_allowed",
+	wrongInterface: "wrong_interface", sourcePort20: "source_port_20", tooBig: "too_big",
+}
 
 const (
 	// The rules that find a VIP form a tree, so that a packet's cost does not grow with the number of VIPs.
@@ -269,7 +274,7 @@ func (f frontend) rules(vip netip.Prefix) []iptables.Rule {
 func drops(rules []iptables.RuleStats) map[string]uint64 {
 	counts := map[string]uint64{}
 	for _, rule := range rules {
-		if reason, ok := strings.CutPrefix(rule.Chain, dropPrefix); ok {
+		if reason, ok := dropReasons[rule.Chain]; ok {
 			counts[reason] += rule.Packets
 		}
 	}

@@ -15,8 +15,8 @@ import (
 type Stats struct {
 	// Services are keyed by name.
 	Services map[string]ServiceStats
-	// Drops counts packets by the reason that they were not forwarded: "no-service", "no-backend", "wrong-interface",
-	// "not-allowed", "source-port-20" and "too-big". The last counts every such error that the host sends.
+	// Drops counts packets by the reason that they were not forwarded. "too_big" counts every such error that the
+	// host sends.
 	Drops map[string]uint64
 	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, nftables, sysctl and localvip.
 	Writes map[string]uint64
