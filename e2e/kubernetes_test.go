@@ -168,19 +168,29 @@ func (s *shop) keepsConnections() {
 	// Only now may a stall cost the outside balancer its routes.
 	s.outside.BGP = lab.Keys{"hold_time": "4s", "keepalive": "1s"}
 	s.must(s.outside.Stop(s.ctx()), s.outside.Start(s.ctx()))
-	s.ready()
+	s.user.CreateService("maglev", "fairlead/table: maglev", "externalTrafficPolicy: Local, ports: ["+podPorts+"]")
+	s.setEndpoints("maglev", s.pods)
+	maglevVIPs := s.user.AwaitAddresses("maglev")
+	s.awaitShares("maglev", map[string]int{"n1": 25, "n2": 75})
+	s.awaitProxies(maglevVIPs, nil, s.n1, s.n2)
+	onMaglev := s.traffic(lab.Load{VIPs: maglevVIPs, Idle: 60})
+
 	traffic := s.traffic(lab.Load{VIPs: s.vips, Busy: 50, Idle: 450, Interval: 250 * time.Millisecond, NewEvery: 50 * time.Millisecond})
 	s.user.PatchNode("n2", `{"spec": {"unschedulable": true}}`)
 	s.pods[0].terminating = true
 	s.setEndpoints("web", s.pods)
-	s.awaitShares("web", map[string]int{"n2": 100})
-	s.await(func() error {
-		if n1 := s.backends("web")["n1"]; n1.Health != site.Failing {
-			return fmt.Errorf("kube-proxy on n1 has not failed its checks: %+v", n1)
-		}
-		return s.Ready(s.t.Context())
-	})
-	s.must(traffic.Check().Err())
+	s.setEndpoints("maglev", s.pods)
+	for _, service := range []string{"web", "maglev"} {
+		s.awaitShares(service, map[string]int{"n2": 100})
+		s.await(func() error {
+			if n1 := s.backends(service)["n1"]; n1.Health != site.Failing {
+				return fmt.Errorf("kube-proxy on n1 has not failed the checks of %s: %+v", service, n1)
+			}
+			return s.Ready(s.t.Context())
+		})
+	}
+	s.must(traffic.Check().Err(), onMaglev.Finish().Err())
+	s.user.Delete("services/maglev")
 
 	// In a bucket (n2, n1), an old connection goes on to n1's pod, and a new one stays on n2 throughout.
 	var secondHops int
