@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"go4.org/netipx"
+
 	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -79,4 +81,52 @@ func settings(cfg *config.Service) map[string]json.RawMessage {
 	data, _ := json.Marshal(&bare)
 	_ = json.Unmarshal(data, &keys)
 	return keys
+}
+
+// narrowed says which of a service's connections it would no longer forward, if there are any.
+func narrowed(old, next *site.Frontend) string {
+	switch {
+	case !covers(next.Addresses, old.Addresses):
+		return "connections to the addresses that it loses end"
+	case !coversPorts(next.Ports, old.Ports):
+		return "connections to the ports that it loses end"
+	case len(next.Clients) > 0 && (len(old.Clients) == 0 || !covers(next.Clients, old.Clients)):
+		return "connections from the clients that it no longer lists end"
+	case next.Stage == site.Standby && old.Stage != site.Standby:
+		return "its VIPs are withdrawn, so connections last only if another balancer chooses the same backends"
+	}
+	return ""
+}
+
+func covers(outer, inner []netip.Prefix) bool {
+	var b netipx.IPSetBuilder
+	for _, p := range outer {
+		b.AddPrefix(p)
+	}
+	set, _ := b.IPSet() // fails only on an invalid prefix, which no service has
+	return !slices.ContainsFunc(inner, func(p netip.Prefix) bool { return !set.ContainsPrefix(p) })
+}
+
+func coversPorts(outer, inner []site.PortRange) bool {
+	for _, r := range inner {
+		for port := int(r.First); port <= int(r.Last); {
+			i := slices.IndexFunc(outer, func(o site.PortRange) bool { return o.Contains(uint16(port)) })
+			if i < 0 {
+				return false
+			}
+			port = int(outer[i].Last) + 1
+		}
+	}
+	return true
+}
+
+// orphaned returns a backend in service whose agent would no longer find its name in the table, and its connections.
+func (in *Inputs) orphaned(old, svc *snapshot.Service) (name string, connections uint64) {
+	for _, b := range old.Backends {
+		_, agent := in.Redirectors[b.Name]
+		if i := find(svc.Backends, b.Address); agent && i >= 0 && svc.Backends[i].Name != b.Name && !b.Gone() {
+			return b.Name, in.Connections(site.Membership{Service: old.Name, Backend: b.Name})
+		}
+	}
+	return "", 0
 }

@@ -76,6 +76,15 @@ func Foresee(prev *snapshot.Snapshot, in Inputs, next *config.Services, now time
 			kept[was.Name] = true
 			p = in.foreseeService(was, to.Service(cfg.Name), &plan)
 			p.Changes = describeConfig(configured[was.Name], cfg)
+			if risk := narrowed(&was.Frontend, &to.Service(cfg.Name).Frontend); risk != "" {
+				// Reports do not say which address, port or client a connection has.
+				p.Risk, p.AtRisk, p.Carried = risk, in.allConnections(was), 0
+			}
+			if name, n := in.orphaned(was, to.Service(cfg.Name)); name != "" {
+				p.Risk = fmt.Sprintf("renaming %s cannot be hitless: its agent takes packets only under that name; drain it first", name)
+				p.AtRisk = max(p.AtRisk, n)
+				plan.Refusals = append(plan.Refusals, fmt.Sprintf("service %q: %s", cfg.Name, p.Risk))
+			}
 			if serves(was) && !serves(to.Service(cfg.Name)) {
 				plan.Refusals = append(plan.Refusals, fmt.Sprintf("service %q would have no backend left to take new connections", cfg.Name))
 			}
@@ -201,7 +210,8 @@ func describeConfig(old, cfg *config.Service) (changes []string) {
 			changes = append(changes, "drain "+b.Name)
 		case was.Weight != b.Weight:
 			changes = append(changes, fmt.Sprintf("weight of %s from %d to %d", b.Name, was.Weight, b.Weight))
-		case was.Name != b.Name:
+		}
+		if was, known := weights[b.Address]; known && was.Name != b.Name {
 			changes = append(changes, fmt.Sprintf("rename %s to %s", was.Name, b.Name))
 		}
 		delete(weights, b.Address)

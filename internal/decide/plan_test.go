@@ -2,6 +2,7 @@ package decide
 
 import (
 	"math"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -41,6 +42,29 @@ func TestPlanCountsWhatMovesAndWhatIsAtRisk(t *testing.T) {
 			t.Errorf("stock backends under XDP: %+v", plan)
 		}
 	})
+}
+
+func TestPlanDoesNotCallALossOfPacketsHitless(t *testing.T) {
+	prefixes := func(text string) []netip.Prefix { return []netip.Prefix{netip.MustParsePrefix(text)} }
+	for name, c := range map[string]struct {
+		edit             func(*config.Service)
+		hitless, refused bool
+	}{
+		"another address":   {edit: func(svc *config.Service) { svc.Addresses = prefixes("192.0.2.1/32") }},
+		"another port":      {edit: func(svc *config.Service) { svc.Ports[0] = site.PortRange{First: 81, Last: 65535} }},
+		"fewer clients":     {edit: func(svc *config.Service) { svc.Clients = prefixes("10.0.0.0/8") }},
+		"standby":           {edit: func(svc *config.Service) { svc.Stage = site.Standby }},
+		"a renamed backend": {edit: func(svc *config.Service) { svc.Backends[0].Name = "new" }, refused: true},
+		"more addresses":    {edit: func(svc *config.Service) { svc.Addresses = prefixes("192.0.2.0/24") }, hitless: true},
+		"more ports":        {edit: func(svc *config.Service) { svc.Ports[0].Last = 65535 }, hitless: true},
+	} {
+		w := newSite(t, site.Maglev, "ab")
+		w.report("a", 1)
+		plan := w.foresee("ab", c.edit)
+		if plan.Hitless != c.hitless || (plan.AtRisk == 0) != c.hitless || (plan.Refusals != nil) != c.refused {
+			t.Errorf("%s: %+v", name, plan)
+		}
+	}
 }
 
 func TestGuardRefusesTheLossOfMostOfASite(t *testing.T) {

@@ -24,6 +24,9 @@ func Outcome(w io.Writer, o *api.Outcome) error {
 		if svc.Moved > 0 {
 			p.line("  %s of buckets move; %d known connections take the second hop, and %d are at risk", percent(svc.Moved), svc.Carried, svc.AtRisk)
 		}
+		if svc.Moved == 0 && svc.AtRisk > 0 {
+			p.line("  up to %d known connections are at risk", svc.AtRisk)
+		}
 		if svc.Risk != "" {
 			p.line("  Not hitless: %s", svc.Risk)
 		}
