@@ -4,10 +4,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 	"fairlead/internal/statefile"
 )
 
@@ -62,14 +65,51 @@ func TestConductorThatLostItsStateAdoptsAnAgentsSnapshot(t *testing.T) {
 	c := startLone(t, webWith("abc"))
 	c.drain(api.DrainRequest{Host: "a"})
 	held := c.snapshot()
-	c.stop()
-	labtest.Must(t, os.RemoveAll(filepath.Join(c.dir, "state")))
-	c.start()
+	c.loseState()
 
 	s, err := c.Snapshot(t.Context(), held, false)
 	labtest.Must(t, err)
 	if s.Sequence <= held.Sequence || s.Key != held.Key || !s.Services[0].Slots.Equal(held.Services[0].Slots) || len(s.Overrides.Drains) != 1 {
 		t.Errorf("snapshot %d (%s) does not carry on from the agent's %d", s.Sequence, s.Reason, held.Sequence)
+	}
+}
+
+// loseState restarts the conductor with nothing stored.
+func (c *lone) loseState() {
+	c.t.Helper()
+	c.stop()
+	labtest.Must(c.t, os.RemoveAll(filepath.Join(c.dir, "state")))
+	c.start()
+}
+
+func TestBlankAgentGetsNoTableBeforeOthersCouldOfferTheirs(t *testing.T) {
+	c := startLone(t, webWith("ab"))
+	before := time.Now()
+	c.loseState()
+	if c.snapshot(); time.Since(before) < offerTime {
+		t.Errorf("it got one after %v", time.Since(before))
+	}
+}
+
+func TestNewestOfManyOffersIsAdoptedAndALaterDrainKept(t *testing.T) {
+	c := startLone(t, webWith("abc"))
+	held := c.snapshot()
+	c.loseState()
+	c.drain(api.DrainRequest{Host: "a"})
+	var agents sync.WaitGroup
+	const newest = 40
+	for n := range byte(newest) {
+		offer := *held
+		offer.Sequence, offer.Key = newest-uint64(n), site.Key{newest - n}
+		agents.Go(func() {
+			if _, err := c.Snapshot(t.Context(), &offer, false); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	agents.Wait()
+	if s := c.snapshot(); s.Key[0] != newest || len(s.Overrides.Drains) != 1 {
+		t.Errorf("the key is that of snapshot %d, and the drains are %+v", s.Key[0], s.Overrides.Drains)
 	}
 }
 

@@ -39,6 +39,9 @@ type conductor struct {
 	// decided is when the loop last made a decision.
 	decided atomic.Pointer[time.Time]
 
+	// adopting is held until inherited covers the snapshot that is adopted, so that an older one cannot follow it. It
+	// comes before writing.
+	adopting sync.Mutex
 	// writing is held from reading the state to publishing the next, which may wait for the store. It comes before mu.
 	writing sync.Mutex
 	// checked is what the monitor was last given.

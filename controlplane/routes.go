@@ -40,6 +40,9 @@ func (c *conductor) poll(r *http.Request, _ []byte) ([]byte, error) {
 			return nil, api.Errorf(http.StatusBadRequest, "sequence %q is not a number", text)
 		}
 	}
+	if have.Sequence == 0 {
+		c.awaitOffers(r.Context())
+	}
 	timeout := time.After(api.PollTime)
 	for {
 		c.mu.Lock()
