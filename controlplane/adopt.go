@@ -20,7 +20,7 @@ const offerTime = time.Second
 // awaitOffers holds an agent that has no snapshot back from tables and a key that an adoption may be about to replace.
 func (c *conductor) awaitOffers(ctx context.Context) {
 	c.mu.Lock()
-	blank := c.inherited == 0 && !c.roster.inside
+	blank := c.inherited == 0 && !c.inside
 	c.mu.Unlock()
 	if !blank {
 		return

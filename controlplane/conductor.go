@@ -27,7 +27,9 @@ const historyLength = 20
 // conductor gathers the inputs of decide.Advance, and stores and publishes what it returns. It lives for one term as
 // the active conductor.
 type conductor struct {
-	store   store.Store
+	store store.Store
+	// inside says that it runs inside an agent.
+	inside  bool
 	log     *slog.Logger
 	origin  string
 	key     site.Key
@@ -101,7 +103,7 @@ func newConductor(ctx context.Context, cfg *config.Conductor, inside bool, s sto
 		return nil, err
 	}
 	c := &conductor{
-		store: s, log: log, origin: rand.Text()[:10], started: time.Now(), monitor: health.New(log), depose: depose,
+		store: s, inside: inside, log: log, origin: rand.Text()[:10], started: time.Now(), monitor: health.New(log), depose: depose,
 		wake: make(chan struct{}, 1), cfg: cfg, view: &view{replaced: make(chan struct{})},
 		roster:   roster{timeout: cfg.AgentTimeout, inside: inside, members: map[string]*member{}},
 		verdicts: map[string]map[site.Membership]site.Health{}, problems: map[string]string{},

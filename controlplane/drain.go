@@ -27,10 +27,16 @@ func (c *conductor) drain(ctx context.Context, r *api.DrainRequest) (result api.
 		if last := slices.Concat(decide.LastCapacity(d.Snapshot, &drain), lastAnnouncer(d.Snapshot, agents, &drain)); len(last) > 0 && !r.Force {
 			return api.Errorf(api.StatusRefused, "%s is the last capacity of %s; if that is meant, add --force", drain.Host, strings.Join(slices.Compact(last), ", "))
 		}
+		if c.inside && len(agents) > 0 && !slices.ContainsFunc(agents, isBalancer) && !r.Force {
+			return api.Errorf(api.StatusRefused, "this conductor is inside an agent that is no balancer, so a drain here would turn no packet away; drain %s on each balancer", drain.Host)
+		}
 		if r.Within > 0 {
 			drain.Deadline = now.Add(r.Within)
 		}
-		result = api.DrainResult{Host: drain.Host, Changed: true, Notes: c.current().drainNotes(&drain)}
+		result = api.DrainResult{Host: drain.Host, Changed: true, Notes: c.current().drainNotes(&drain, agents)}
+		if c.inside {
+			result.Notes = append(result.Notes, "this conductor is inside an agent, and steers no other; repeat the drain on every other balancer")
+		}
 		drains := slices.Clone(d.overrides.Drains)
 		switch i := slices.IndexFunc(drains, func(old site.Drain) bool { return sameDrain(&old, &drain) }); {
 		case i < 0:
@@ -65,6 +71,9 @@ func (c *conductor) undrain(ctx context.Context, r *api.DrainRequest) (result ap
 			return old.Reason == r.Reason && lift.Covers(old.Host, old.Role, old.Service)
 		})
 		result.Changed = len(d.overrides.Drains) < len(before)
+		if slices.ContainsFunc(d.overrides.Drains, func(left site.Drain) bool { return left.Host == result.Host }) {
+			result.Notes = append(result.Notes, result.Host+" is still drained; undrain lifts only drains with the same --reason, and no wider than its --role and --service")
+		}
 		for _, svc := range c.current().inputs.Config.Services {
 			for _, b := range svc.Backends {
 				if b.Weight == 0 && lift.Covers(b.Name, site.Backend, svc.Name) {
@@ -103,7 +112,7 @@ func checkDrain(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain, w
 		return noService(d.Service)
 	}
 	for _, a := range agents {
-		if slices.Contains(a.Roles, site.Balancer) && d.Covers(a.Name, site.Balancer, d.Service) {
+		if coversBalancer(d, &a) {
 			return nil
 		}
 	}
@@ -120,6 +129,12 @@ func checkDrain(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain, w
 		what += " of " + d.Service
 	}
 	return api.Errorf(http.StatusNotFound, "no %s is named %.80q; 'fairlead status' lists them", what, d.Host)
+}
+
+func isBalancer(a api.AgentStatus) bool { return slices.Contains(a.Roles, site.Balancer) }
+
+func coversBalancer(d *site.Drain, a *api.AgentStatus) bool {
+	return isBalancer(*a) && d.Covers(a.Name, site.Balancer, d.Service)
 }
 
 func noService(name string) error {
@@ -156,50 +171,4 @@ func lastAnnouncer(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain
 		}
 	}
 	return services
-}
-
-// drainNotes says where a drain is not simply hitless.
-func (v *view) drainNotes(d *site.Drain) (notes []string) {
-	for i := range v.state.Snapshot.Services {
-		svc := &v.state.Snapshot.Services[i]
-		if risk, note := v.inputs.Protection(svc); covered(svc, d) != nil && risk+note != "" {
-			notes = append(notes, "service "+svc.Name+": "+risk+note)
-		}
-	}
-	return notes
-}
-
-func (c *conductor) drainsOf(host string) []api.DrainStatus {
-	return slices.DeleteFunc(c.current().drains(c.agents()), func(d api.DrainStatus) bool { return d.Host != host })
-}
-
-// drains returns the progress of every drain.
-func (v *view) drains(agents []api.AgentStatus) []api.DrainStatus {
-	s, all := v.state.Snapshot, []api.DrainStatus{}
-	for _, d := range s.Overrides.Drains {
-		status := api.DrainStatus{Drain: d, Done: !slices.ContainsFunc(agents, func(a api.AgentStatus) bool { return attracts(&a, &d) })}
-		for i := range s.Services {
-			svc := &s.Services[i]
-			for _, b := range covered(svc, &d) {
-				status.Expired, status.Evicted = status.Expired || b.Drain.Expired, status.Evicted+b.Drain.Evicted
-				if !b.Drain.Done {
-					status.Connections += v.inputs.Connections(site.Membership{Service: svc.Name, Backend: b.Name})
-					status.Pinned += v.progress[svc.Name].Pinned
-				}
-				status.Done = status.Done && b.Drain.Done && v.inputs.Settled >= b.Drain.Sequence
-			}
-		}
-		all = append(all, status)
-	}
-	return all
-}
-
-// attracts reports whether routers may still send a balancer the packets that a drain should keep from it.
-func attracts(a *api.AgentStatus, d *site.Drain) bool {
-	if a.Silent || !slices.Contains(a.Roles, site.Balancer) || !d.Covers(a.Name, site.Balancer, d.Service) {
-		return false
-	}
-	// An agent that this conductor has yet to hear from has no version.
-	return a.Version == "" || a.Lingering ||
-		slices.ContainsFunc(a.Services, func(svc api.ServiceReport) bool { return svc.Announced && d.Covers(a.Name, site.Balancer, svc.Name) })
 }

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab/labtest"
@@ -74,6 +76,9 @@ func TestChangesWaitForASilentAgentEvenAcrossARestart(t *testing.T) {
 		all()
 		return c.serving() == "b" && c.warned("lb1 has been silent")
 	})
+	if progress, err := c.Progress(t.Context()); err != nil || !slices.Contains(progress.Abandoned, "lb1") {
+		t.Errorf("progress is %+v, %v", progress, err)
+	}
 }
 
 func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
@@ -90,5 +95,48 @@ func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
 		if !svc.AnnouncedBy("lb1") || svc.AnnouncedBy("lb2") != (svc.Name == "mail") {
 			t.Errorf("%s is at stage %s on %v", svc.Name, svc.Stage, svc.Canary)
 		}
+	}
+}
+
+func TestBalancersDrainOutlastsItsRestartAndSaysWhenItIsOverdue(t *testing.T) {
+	c := startLone(t, webWith("ab"))
+	c.report("lb1", site.Balancer, func(r *api.Report) { r.Synced = false })
+	if d := c.drain(api.DrainRequest{Host: "lb1", Within: time.Nanosecond}).Drains[0]; d.Done || d.Overdue || d.Waiting == "" {
+		t.Errorf("while routers may hold the routes of its last run: %+v", d)
+	}
+	labtest.Eventually(t, "an overdue drain", func() bool { return c.status().Drains[0].Overdue })
+	if c.report("lb1", site.Balancer); !c.status().Drains[0].Done || c.status().Drains[0].Overdue {
+		t.Errorf("once it has withdrawn: %+v", c.status().Drains[0])
+	}
+}
+
+func TestDrainSaysWhatItCannotDoAndWhatItWaitsFor(t *testing.T) {
+	more := "- {name: dns, addresses: 192.0.2.10, ports: 53, health: none, backends: {name: z, address: 198.51.100.1}}\n"
+	c := startLone(t, webWith("abc", "protocol: udp", "hash: quic")+more)
+	c.report("lb1", site.Balancer)
+	for want, r := range map[string]api.DrainRequest{
+		"has no BGP peer":                {Host: "lb1", Service: "web"},
+		"web shares with dns":            {Host: "lb1", Service: "web"},
+		"nothing shows its flows of web": {Host: "a"},
+		"dns has no other backend":       {Host: "z", Force: true},
+	} {
+		if result := c.drain(r); !strings.Contains(fmt.Sprint(result.Notes, result.Drains[0].Waiting), want) {
+			t.Errorf("%+v does not say %q", result, want)
+		}
+	}
+	result, err := c.Undrain(t.Context(), &api.DrainRequest{Host: "a", Reason: "another"})
+	if err != nil || !strings.Contains(fmt.Sprint(result.Notes), "still drained") {
+		t.Errorf("an undrain that lifts nothing: %+v, %v", result, err)
+	}
+}
+
+func TestDrainInsideABackendsAgentIsRefused(t *testing.T) {
+	c := startLone(t, webWith("ab"))
+	c.inside = true
+	c.write("conductor.yaml", "services: services.yaml\nstate: state\ninterfaces: eth0\nname: a\nroles: backend")
+	c.restart()
+	c.report("a", site.Backend)
+	if _, err := c.Drain(t.Context(), &api.DrainRequest{Host: "a"}); !api.HasCode(err, api.StatusRefused) {
+		t.Errorf("a drain that no balancer would hear of: %v", err)
 	}
 }

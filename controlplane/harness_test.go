@@ -21,6 +21,7 @@ type lone struct {
 	*api.Client
 	t      *testing.T
 	dir    string
+	inside bool
 	reload chan struct{}
 	stop   func()
 }
@@ -63,7 +64,7 @@ func (c *lone) start() {
 	ready, ended := make(chan struct{}), make(chan error, 1)
 	go func() {
 		ended <- Run(ctx, Options{
-			File: filepath.Join(c.dir, "conductor.yaml"), Reload: c.reload, Ready: func() { close(ready) },
+			File: filepath.Join(c.dir, "conductor.yaml"), Inside: c.inside, Reload: c.reload, Ready: func() { close(ready) },
 			Logger: slog.New(slog.NewTextHandler(c.t.Output(), nil)),
 		})
 	}()
@@ -133,7 +134,7 @@ func (c *lone) drain(r api.DrainRequest) api.DrainResult {
 // report reports an agent as up to date, and edits the report first.
 func (c *lone) report(name string, role site.Role, edits ...func(*api.Report)) {
 	c.t.Helper()
-	r := &api.Report{Name: name, Roles: []site.Role{role}, Version: "test", Applied: c.snapshot().ID}
+	r := &api.Report{Name: name, Roles: []site.Role{role}, Version: "test", Synced: true, Applied: c.snapshot().ID}
 	for _, edit := range edits {
 		edit(r)
 	}

@@ -50,7 +50,7 @@ func canaries(r *api.StageRequest, svc *snapshot.Service, cfg *config.Services, 
 		return nil, nil
 	}
 	for _, name := range r.Canary {
-		if !slices.ContainsFunc(agents, func(a api.AgentStatus) bool { return a.Name == name && slices.Contains(a.Roles, site.Balancer) }) {
+		if !slices.ContainsFunc(agents, func(a api.AgentStatus) bool { return a.Name == name && isBalancer(a) }) {
 			return nil, api.Errorf(http.StatusNotFound, "no balancer is named %.80q; 'fairlead status' lists them", name)
 		}
 	}

@@ -32,7 +32,7 @@ func (c *conductor) describe() api.Status {
 	c.mu.Unlock()
 
 	status := api.Describe(v.state.Snapshot)
-	status.Settled, status.Agents, status.Drains = v.inputs.Settled, agents, v.drains(agents)
+	status.Settled, status.Agents, status.Drains = v.inputs.Settled, agents, v.drains(agents, now)
 	status.History = append(status.History, v.state.History...)
 	for i := range status.Services {
 		v.complete(&status.Services[i], loads)
@@ -77,5 +77,11 @@ func (c *conductor) progress(context.Context, *api.None) (api.Progress, error) {
 
 	services := maps.Clone(v.progress)
 	maps.DeleteFunc(services, func(_ string, p decide.Progress) bool { return p == decide.Progress{} })
-	return api.Progress{Sequence: v.state.Snapshot.Sequence, Settled: v.inputs.Settled, Behind: behind, Services: services, Drains: v.drains(agents)}, nil
+	p := api.Progress{Sequence: v.state.Snapshot.Sequence, Settled: v.inputs.Settled, Behind: behind, Services: services, Drains: v.drains(agents, now)}
+	for _, a := range agents {
+		if a.Applied.Sequence < p.Sequence && !slices.Contains(behind, a.Name) {
+			p.Abandoned = append(p.Abandoned, a.Name)
+		}
+	}
+	return p, nil
 }

@@ -73,13 +73,15 @@ func awaitDrain(cmd *cobra.Command, client *api.Client, request *api.DrainReques
 			return "", true
 		}
 		own = &result.Drains[i]
-		return result.Host + ": " + render.DrainProgress(own), own.Done
+		return result.Host + ": " + render.DrainProgress(own), own.Done || own.Overdue
 	})
 	switch {
 	case err != nil:
 		return err
 	case own == nil:
 		return fmt.Errorf("the drain of %s was lifted; it is in service again", result.Host)
+	case own.Overdue:
+		return statusError{exitDeadline, fmt.Errorf("the deadline passed and %s has not withdrawn its routes; 'fairlead status' may say why", result.Host)}
 	case own.Expired:
 		return statusError{exitDeadline, fmt.Errorf("the deadline passed before %s was empty, and cost %d connections", result.Host, own.Evicted)}
 	}

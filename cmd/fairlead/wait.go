@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -33,6 +34,9 @@ func await(cmd *cobra.Command, client *api.Client, timeout time.Duration, check 
 			return err
 		}
 		if done {
+			if len(progress.Abandoned) > 0 {
+				fmt.Fprintf(cmd.ErrOrStderr(), "! did not wait for %s: silent or stuck, and perhaps still acting on an older snapshot\n", strings.Join(progress.Abandoned, ", "))
+			}
 			return nil
 		}
 		if line != shown {

@@ -53,6 +53,10 @@ type DrainStatus struct {
 	Pinned int `json:"pinned"`
 	// Done says that no packet is sent to the host any more, as far as the drain goes.
 	Done bool `json:"done"`
+	// Waiting says what keeps it from being done, besides the connections.
+	Waiting string `json:"waiting,omitempty"`
+	// Overdue says that a balancer has not withdrawn its routes by the deadline.
+	Overdue bool `json:"overdue,omitempty"`
 	// Expired says that a deadline cut the drain short, and Evicted how many connections that cost.
 	Expired bool   `json:"expired,omitempty"`
 	Evicted uint64 `json:"evicted,omitempty"`
@@ -75,6 +79,8 @@ type Progress struct {
 	Settled  uint64 `json:"settled"`
 	// Behind names the agents that changes wait for.
 	Behind []string `json:"behind,omitempty"`
+	// Abandoned names those that are behind too, and that changes no longer wait for.
+	Abandoned []string `json:"abandoned,omitempty"`
 	// Services has those whose tables are not where they are heading.
 	Services map[string]decide.Progress `json:"services,omitempty"`
 	Drains   []DrainStatus              `json:"drains,omitempty"`

@@ -86,7 +86,7 @@ func Describe(s *snapshot.Snapshot) Status {
 	status.Snapshot = s.Summary()
 	status.Stages = append(status.Stages, s.Overrides.Stages...)
 	for _, d := range s.Overrides.Drains {
-		status.Drains = append(status.Drains, DrainStatus{Drain: d})
+		status.Drains = append(status.Drains, DrainStatus{Drain: d, Waiting: "only the conductor knows its progress"})
 	}
 	for i := range s.Services {
 		status.Services = append(status.Services, describeService(&s.Services[i]))

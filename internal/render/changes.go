@@ -100,10 +100,18 @@ func DrainProgress(d *api.DrainStatus) string {
 		return fmt.Sprintf("ended by its deadline, which cost %d connections", d.Evicted)
 	case d.Done:
 		return "done"
-	case d.Pinned > 0:
-		return fmt.Sprintf("%d connections left, %d buckets pinned", d.Connections, d.Pinned)
 	}
-	return fmt.Sprintf("%d connections left", d.Connections)
+	var parts []string
+	if d.Connections > 0 {
+		parts = append(parts, fmt.Sprintf("%d connections left", d.Connections))
+	}
+	if d.Pinned > 0 {
+		parts = append(parts, fmt.Sprintf("%d buckets pinned", d.Pinned))
+	}
+	if d.Waiting != "" {
+		parts = append(parts, d.Waiting)
+	}
+	return strings.Join(parts, "; ")
 }
 
 // Progress says in a line what a table waits for. It is empty if it waits for nothing.
