@@ -26,6 +26,10 @@ func advise(d *decoder, s *siteDraft, at place) {
 	for i := range s.services {
 		service := &s.services[i]
 		label, line, backends := service.label(), service.at.line, service.backends
+		if d.insideBalancer && service.Table == site.Adaptive {
+			d.warnf(line, `%s: a conductor inside an agent makes an adaptive table of its own, so no second balancer would agree with it, `+
+				`and its changes break connections; run "fairlead conductor", or use "maglev"`, label)
+		}
 		if service.Group != "" {
 			usedGroups[service.Group] = true
 			group := s.groups[service.Group]

@@ -4,6 +4,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"fairlead/internal/site"
 )
 
 // Kind is one of the three kinds of file.
@@ -58,7 +60,9 @@ func Check(path string, options CheckOptions) Report {
 	case KindServices:
 		report.checkServices(d, root)
 	case KindAgent:
-		_, _ = decode(d, root, KindAgent, agentFile)
+		if agent, err := decode(d, root, KindAgent, agentFile); err == nil {
+			d.insideBalancer = slices.Contains(agent.Roles, site.Balancer)
+		}
 	case KindConductor:
 		_, _ = decode(d, root, KindConductor, conductorFile)
 	}
@@ -87,7 +91,7 @@ func (r *Report) follow(d *decoder) *decoder {
 		path = filepath.Join(filepath.Dir(d.file), relative)
 	}
 	named := newDecoder(path)
-	named.hasCluster = d.hasCluster
+	named.hasCluster, named.insideBalancer = d.hasCluster, d.insideBalancer
 	r.checkServices(named, named.parse(data))
 	return named
 }

@@ -49,6 +49,19 @@ func TestCheck(t *testing.T) {
 	}
 }
 
+func TestCheckWarnsOfAnAdaptiveTableInsideABalancer(t *testing.T) {
+	services := write(t, "services: {name: web, addresses: 192.0.2.10, ports: 80, engine: xdp, table: adaptive, backends: 10.0.0.1}")
+	for keys, warnings := range map[string][]string{
+		"interfaces: eth0":                 {`:1: service "web": a conductor inside an agent`},
+		"interfaces: eth0\nroles: backend": nil,
+		"agent_timeout: 1m":                nil,
+	} {
+		if r := Check(write(t, "services: "+services+"\n"+keys), CheckOptions{}); !r.Valid || !sayInOrder(r.Warnings, warnings) {
+			t.Errorf("with %q: %+v", keys, r)
+		}
+	}
+}
+
 func sayInOrder(problems []Problem, parts []string) bool {
 	if len(problems) != len(parts) {
 		return false

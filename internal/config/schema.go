@@ -23,6 +23,8 @@ type decoder struct {
 	lacking bool
 	// hasCluster says that the site also has services from Kubernetes.
 	hasCluster bool
+	// insideBalancer says that the services are for the conductor inside a balancer's agent.
+	insideBalancer bool
 	// servicesFile is the one that an agent or conductor file names.
 	servicesFile located[string]
 }
