@@ -18,6 +18,10 @@ import (
 // tickTime is how often the loop looks at its deadlines and at the BGP sessions.
 const tickTime = 200 * time.Millisecond
 
+// answerTime is how long a starting agent waits for the conductor before it applies its stored snapshot. That is older
+// than what the kernel holds if the last one could not be stored.
+const answerTime = time.Second
+
 // agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter and passStarted.
 type agent struct {
 	connection
@@ -81,6 +85,13 @@ func (a *agent) loop(ctx context.Context, opts Options) {
 	defer tick.Stop()
 	syncTimeout := time.After(a.cfg.SyncTimeout)
 	alone := false
+	if a.follower.View().Snapshot != nil {
+		select {
+		case <-a.follower.Changed():
+		case <-time.After(answerTime):
+		case <-ctx.Done():
+		}
+	}
 
 	for {
 		view := a.follower.View()

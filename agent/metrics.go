@@ -41,8 +41,8 @@ func (a *agent) live() error {
 
 func (a *agent) ready() error {
 	switch r := a.reporter.latest.Load(); {
-	case r != nil && r.Diverged != "":
-		return errors.New("the kernel differs from the snapshot: " + r.Diverged)
+	case r != nil && r.unapplied != nil:
+		return fmt.Errorf("the kernel differs from the snapshot: %w", r.unapplied)
 	case r == nil || r.snapshot == nil:
 		return errors.New("no snapshot has been applied yet")
 	case !r.mayAnnounce:

@@ -1,7 +1,11 @@
 package agent
 
 import (
+	"errors"
 	"fmt"
+	"maps"
+	"net"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -9,13 +13,15 @@ import (
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/api"
 	"fairlead/internal/buildinfo"
+	"fairlead/internal/snapshot"
 )
 
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
-	r := &account{snapshot: a.applied, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
+	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
-		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{}, Diverged: errorText(a.diverged),
+		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
+		Diverged: errorText(errors.Join(a.diverged, unforwarded(a.outcomes))),
 	}}
 	if a.reloadErr != nil {
 		r.Problems = append(r.Problems, fmt.Sprintf("the agent file was refused and the last accepted one stays in force: %v", a.reloadErr))
@@ -42,6 +48,9 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 		r.Applied = a.applied.ID
 	}
 	if a.backend != nil {
+		if problem := misnamed(view.Snapshot, a.cfg.Name, hostAddresses); problem != "" {
+			r.Problems = append(r.Problems, problem)
+		}
 		r.backend = a.backend.Counters()
 		addCounters(r, r.backend)
 	}
@@ -64,6 +73,48 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 		})
 	}
 	return r
+}
+
+// unforwarded names the services that have failed by themselves. The snapshot counts as applied all the same, or one
+// of them would hold up the changes of all others.
+func unforwarded(outcomes map[string]dataplane.Outcome) error {
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(outcomes)), func(name string) bool { return outcomes[name].Err == nil })
+	switch len(names) {
+	case 0:
+		return nil
+	case 1:
+		return fmt.Errorf("service %s has an old table or none", names[0])
+	}
+	return fmt.Errorf("services %s and %d more have old tables or none", names[0], len(names)-1)
+}
+
+// misnamed explains why a backend takes no packets if the snapshot has its address only under another name.
+func misnamed(s *snapshot.Snapshot, name string, own func() map[netip.Addr]bool) string {
+	for i := range s.Services {
+		if slices.ContainsFunc(s.Services[i].Backends, func(b snapshot.Backend) bool { return b.Name == name }) {
+			return ""
+		}
+	}
+	addresses := own()
+	for i := range s.Services {
+		for _, b := range s.Services[i].Backends {
+			if addresses[b.Address] {
+				return fmt.Sprintf("takes no packets, since service %s calls this host %q; give the agent and the backend the same name", s.Services[i].Name, b.Name)
+			}
+		}
+	}
+	return ""
+}
+
+func hostAddresses() map[netip.Addr]bool {
+	own := map[netip.Addr]bool{}
+	addresses, _ := net.InterfaceAddrs() // they only serve a hint
+	for _, address := range addresses {
+		if p, err := netip.ParsePrefix(address.String()); err == nil {
+			own[p.Addr()] = true
+		}
+	}
+	return own
 }
 
 func addCounters(r *account, c dataplane.Counters) {

@@ -28,7 +28,9 @@ const (
 type account struct {
 	api.Report
 	// snapshot is the one that Applied names, or nil.
-	snapshot    *snapshot.Snapshot
+	snapshot *snapshot.Snapshot
+	// unapplied says why that is not the newest.
+	unapplied   error
 	grace       time.Duration
 	mayAnnounce bool
 	passes      uint64
