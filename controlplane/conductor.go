@@ -229,7 +229,7 @@ func (c *conductor) inputs(d *draft, merged *config.Services, now time.Time) dec
 	if d.Snapshot != nil {
 		c.roster.forget(d.Snapshot, now)
 		in.Settled, _ = c.roster.settled(d.Snapshot.Sequence, now)
-		in.Redirectors, in.Entries = c.roster.redirectors(now), c.roster.entries(now)
+		in.Redirectors, in.Entries, in.OnXDP = c.roster.redirectors(now), c.roster.entries(now), c.roster.fallbacks(now)
 	}
 	if agents := c.roster.stored(now); !slices.EqualFunc(agents, d.Agents, sameAgent) {
 		d.Agents, d.dirty = agents, true

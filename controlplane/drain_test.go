@@ -140,3 +140,32 @@ func TestDrainInsideABackendsAgentIsRefused(t *testing.T) {
 		t.Errorf("a drain that no balancer would hear of: %v", err)
 	}
 }
+
+const maglevWeb = `services:
+- name: web
+  addresses: 192.0.2.10
+  ports: 80
+  health: none
+  backends: [{name: a, address: 198.51.100.1}, {name: b, address: 198.51.100.2}, {name: c, address: 198.51.100.3}]
+`
+
+func TestDrainPromisesNoIPVSEntriesWhereXDPStandsIn(t *testing.T) {
+	c := startLone(t, maglevWeb)
+	c.report("lb1", site.Balancer, func(r *api.Report) {
+		r.Services = []api.ServiceReport{{Name: "web", Engine: site.XDP, Note: "runs on xdp"}}
+	})
+	labtest.Eventually(t, "a note that nothing protects the drain", func() bool {
+		return strings.Contains(fmt.Sprint(c.drain(api.DrainRequest{Host: "a"}).Notes), "nothing in XDP protects")
+	})
+}
+
+func TestOnlyTheDrainThatIsHeldShowsPinnedBuckets(t *testing.T) {
+	c := startLone(t, maglevWeb)
+	c.report("a", site.Backend)
+	c.drain(api.DrainRequest{Host: "a"})
+	labtest.Eventually(t, "the swap", func() bool { c.report("a", site.Backend); return c.serving() == "bc" })
+	c.drain(api.DrainRequest{Host: "b"})
+	if d := c.status().Drains; d[0].Pinned != 0 || d[1].Pinned == 0 || !strings.Contains(d[1].Waiting, "still takes new connections") {
+		t.Errorf("drains are %+v", d)
+	}
+}

@@ -83,7 +83,9 @@ func (v *view) backendDrain(d *site.Drain) api.DrainStatus {
 			status.Expired, status.Evicted = status.Expired || b.Drain.Expired, status.Evicted+b.Drain.Evicted
 			if !b.Drain.Done {
 				status.Connections += v.inputs.Connections(site.Membership{Service: svc.Name, Backend: b.Name})
-				status.Pinned += v.progress[svc.Name].Pinned
+				if isCurrent(svc, b) {
+					status.Pinned += v.progress[svc.Name].Pinned
+				}
 				status.Waiting = cmp.Or(status.Waiting, v.obstacle(svc, b))
 			}
 			status.Done = status.Done && b.Drain.Done && v.inputs.Settled >= b.Drain.Sequence
@@ -106,11 +108,19 @@ func (v *view) obstacle(svc *snapshot.Service, b *snapshot.Backend) string {
 	switch {
 	case !slices.ContainsFunc(svc.Backends, func(other snapshot.Backend) bool { return other.Weight > 0 }):
 		return fmt.Sprintf("%s has no other backend, so it serves %s", svc.Name, until)
-	case v.progress[svc.Name].Held && slices.ContainsFunc(svc.Current, func(m table.Member) bool { return m.Alias == b.Alias }):
+	case v.progress[svc.Name].Held && isCurrent(svc, b):
 		return fmt.Sprintf("it still takes new connections of %s, whose last change has yet to empty", svc.Name)
 	case svc.UDP == site.Datagram || b.Down:
 	case svc.Hash == site.HashQUIC || (secondHop && svc.Hash == site.HashSession) || (secondHop && !agent && svc.Table == site.Adaptive && svc.Protocol == site.TCP):
 		return fmt.Sprintf("nothing shows its flows of %s, so it stays %s", svc.Name, until)
 	}
 	return ""
+}
+
+// isCurrent reports whether a backend gets any of the service's new connections.
+func isCurrent(svc *snapshot.Service, b *snapshot.Backend) bool {
+	if svc.Slots != nil {
+		return slices.ContainsFunc(svc.Slots.Current, func(i uint16) bool { return i != table.None && svc.Backends[i].Alias == b.Alias })
+	}
+	return slices.ContainsFunc(svc.Current, func(m table.Member) bool { return m.Alias == b.Alias })
 }

@@ -142,6 +142,19 @@ func (r *roster) entries(now time.Time) map[site.Membership]uint64 {
 	return entries
 }
 
+// fallbacks returns the services that some balancer runs on XDP in place of IPVS.
+func (r *roster) fallbacks(now time.Time) map[string]bool {
+	services := map[string]bool{}
+	for _, m := range r.members {
+		for _, svc := range m.report.Services {
+			if svc.Engine == site.XDP && svc.Note != "" && !r.silent(m, now) {
+				services[svc.Name] = true
+			}
+		}
+	}
+	return services
+}
+
 // loads returns the CPU use of the backends that have reported it since the given time.
 func (r *roster) loads(since time.Time) map[string]float64 {
 	loads := map[string]float64{}

@@ -49,7 +49,7 @@ type DrainStatus struct {
 	site.Drain
 	// Connections counts those that the host is known still to hold.
 	Connections uint64 `json:"connections"`
-	// Pinned counts the buckets that cannot move, in the services that the host has yet to leave.
+	// Pinned counts the buckets that cannot move, in the services where the host still takes new connections.
 	Pinned int `json:"pinned"`
 	// Done says that no packet is sent to the host any more, as far as the drain goes.
 	Done bool `json:"done"`

@@ -24,6 +24,8 @@ type Inputs struct {
 	Redirectors map[string]Redirector
 	// Entries counts the connection entries that IPVS holds for each backend, over all balancers.
 	Entries map[site.Membership]uint64
+	// OnXDP has the services that some balancer runs on XDP although they name IPVS.
+	OnXDP map[string]bool
 	// Load is set for one decision in each round of load feedback.
 	Load *Load
 

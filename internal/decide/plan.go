@@ -187,7 +187,7 @@ func (in *Inputs) Protection(svc *snapshot.Service) (risk, note string) {
 	case svc.UDP == site.Datagram:
 	case svc.Hash == site.HashQUIC:
 		note = "connections with routable IDs reach their backend until its drain's deadline"
-	case len(stock) > 0 && svc.Engine == site.IPVS:
+	case len(stock) > 0 && svc.Engine == site.IPVS && !in.OnXDP[svc.Name]:
 		note = fmt.Sprintf("no agent has reported from %s, so only IPVS's entries protect connections, and only on the balancer that has them", summarize(stock))
 	case len(stock) > 0:
 		risk = fmt.Sprintf("no agent has reported from %s, and with stock backends nothing in XDP protects the connections of buckets that move", summarize(stock))
