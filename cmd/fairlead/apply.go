@@ -27,6 +27,9 @@ Without --force it refuses a change that cannot be hitless, or that removes most
 	timeout := cmd.Flags().Duration("timeout", 10*time.Minute, "how long to wait; 0 is for ever")
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *timeout < 0 {
+			return usagef("--timeout %v is in the past", *timeout)
+		}
 		proposal, err := readProposal(cmd, args[0])
 		if err != nil {
 			return err

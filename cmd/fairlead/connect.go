@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -42,6 +43,9 @@ func connectFlags(cmd *cobra.Command) func() (*api.Client, error) {
 		where, store := cmp.Or(*target, os.Getenv("FAIRLEAD_CONDUCTOR")), cmp.Or(*address, os.Getenv("FAIRLEAD_CONSUL"))
 		if *address != "" || (where == "" && store != "") {
 			return throughConsul(store, *prefix, secret, files)
+		}
+		if _, port, err := net.SplitHostPort(where); err == nil && port != "" && !strings.Contains(where, "/") && !exists(where) {
+			return nil, usagef("conductor %q is neither a URL nor a path; did you mean http://%[1]s?", where)
 		}
 		return api.NewClient(findSocket(cmp.Or(where, config.DefaultState)), secret, files)
 	}

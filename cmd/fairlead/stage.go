@@ -28,6 +28,9 @@ Services that share an address move together. The stage holds until the services
 		if !slices.Contains([]site.Stage{site.Standby, site.Canary, site.Live}, stage) {
 			return usagef("stage %q is not standby, canary or live", args[1])
 		}
+		if stage != site.Canary && len(*canary) > 0 {
+			return usagef("--canary goes only with the stage canary")
+		}
 		client, err := connect()
 		if err != nil {
 			return err

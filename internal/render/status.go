@@ -167,9 +167,8 @@ func Notes(s *api.Status) []string {
 		for _, problem := range a.Problems {
 			add("", problem)
 		}
-		for _, svc := range a.Services {
-			add("service "+svc.Name+" is not forwarded: ", svc.Error)
-			add("service "+svc.Name+" ", svc.Note)
+		for _, note := range serviceNotes(a.Services) {
+			add("", note)
 		}
 		for _, peer := range a.Peers {
 			add(fmt.Sprintf("peer %v (%s): ", peer.Address, peer.State), peer.Problem)
@@ -182,5 +181,28 @@ func Notes(s *api.Status) []string {
 		}
 		add("packets dropped: ", strings.Join(drops, ", "))
 	}
+	return notes
+}
+
+// serviceNotes has one line for all the services that share a cause, such as an engine that the host lacks.
+func serviceNotes(services []api.ServiceReport) (notes []string) {
+	names := map[string][]string{}
+	for _, svc := range services {
+		if svc.Error != "" {
+			cause := "is not forwarded: " + svc.Error
+			names[cause] = append(names[cause], svc.Name)
+		}
+		if svc.Note != "" {
+			names[svc.Note] = append(names[svc.Note], svc.Name)
+		}
+	}
+	for cause, sharing := range names {
+		note := "service " + sharing[0] + " " + cause
+		if len(sharing) > 1 {
+			note += "; likewise " + abridge(sharing[1:], text)
+		}
+		notes = append(notes, note)
+	}
+	slices.Sort(notes)
 	return notes
 }
