@@ -96,7 +96,9 @@ func (s *step) endChange() { s.svc.Previous, s.svc.Change = nil, snapshot.Change
 
 // dropFailed takes failed backends out at once, and makes no other change with it unless none would be left.
 func (s *step) dropFailed(alive, want []table.Member) {
-	if len(alive) == 0 || slices.EqualFunc(alive, want, func(a, b table.Member) bool { return a.Alias == b.Alias }) {
+	// Weights are rounded as a list, so what is left of one may differ from a list made afresh.
+	sameBackends := slices.EqualFunc(alive, want, func(a, b table.Member) bool { return a.Alias == b.Alias })
+	if len(alive) == 0 || (sameBackends && !s.reweighted()) {
 		alive = want
 	}
 	previous := s.svc.Current
@@ -108,6 +110,17 @@ func (s *step) dropFailed(alive, want []table.Member) {
 	if !slices.Equal(alive, want) {
 		s.progress.Held = true
 	}
+}
+
+// reweighted reports whether the current list's backends have weights that it does not follow yet.
+func (s *step) reweighted() bool {
+	var members []table.Member
+	for _, b := range s.svc.Backends {
+		if listed(s.svc.Current, b.Alias) {
+			members = append(members, table.Member{Alias: b.Alias, Weight: b.Weight})
+		}
+	}
+	return !slices.Equal(table.Normalize(members), s.svc.Current)
 }
 
 func (s *step) planChange(want []table.Member) {

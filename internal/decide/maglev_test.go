@@ -93,6 +93,20 @@ func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
 	})
 }
 
+func TestFailureDoesNotLetAHeldChangeOfWeightThrough(t *testing.T) {
+	w := newSite(t, site.Maglev, "abcd")
+	w.report("a", w.bucketOf("a"))
+	w.drain("a", time.Hour)
+	w.converge()
+	w.cfg().Backends[2].Weight = 9
+	w.converge()
+	w.judge(site.Dead, "b")
+	w.decide()
+	if got := w.currents(); got["c"] > got["d"]+1 || !w.progress.Held {
+		t.Errorf("buckets are %v with no second hop to their old backends, and progress is %+v", got, w.progress)
+	}
+}
+
 func TestStockDrainWaitsOnIPVSEntries(t *testing.T) {
 	w := newSite(t, site.Maglev, "ab")
 	w.in.Redirectors = nil
