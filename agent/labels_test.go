@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"fairlead/internal/config"
+	"fairlead/internal/lab/labtest"
 )
 
 func TestAnAgentThatBootsAloneKeepsItsNodesPeers(t *testing.T) {
@@ -25,4 +26,12 @@ func TestAnAgentThatBootsAloneKeepsItsNodesPeers(t *testing.T) {
 	if peers := labels.narrow(cfg).Peers; len(peers) != 2 || peers[1].ASN != 3 || labels.problem(cfg) != "" {
 		t.Errorf("after a restart the peers are %v, and the problem is %q", peers, labels.problem(cfg))
 	}
+}
+
+func TestLabelsOfEarlierReleasesAreKept(t *testing.T) {
+	labtest.EachStoredState(t, func(t *testing.T, dir string) {
+		if labels := loadLabels(dir, slog.New(slog.NewTextHandler(t.Output(), nil))); labels.known["topology.kubernetes.io/zone"] != "a" {
+			t.Errorf("the labels are %v", labels.known)
+		}
+	})
 }
