@@ -147,6 +147,20 @@ func (s *kubeSite) awaitProxies(vips []netip.Addr, pods []pod, nodes ...*lab.Hos
 	}
 }
 
+// udpFlowTo returns a UDP flow that has landed on a pod, and that its node remembers however long it is idle.
+func (s *kubeSite) udpFlowTo(p pod, vip netip.Addr) *lab.Conn {
+	s.t.Helper()
+	s.must(p.Node.Sysctl("net/netfilter/nf_conntrack_udp_timeout", "900"))
+	for range 200 {
+		flow := s.dial(site.UDP, vip, 0)
+		if s.must(flow.Exchange(s.ctx(), 64)); flow.Answer.Backend == p.Name {
+			return flow
+		}
+	}
+	s.t.Fatalf("no flow lands on %s", p.Name)
+	return nil
+}
+
 func nodeOf(pod string) string {
 	node, _, _ := strings.Cut(pod, "-")
 	return node

@@ -176,6 +176,7 @@ func (s *shop) keepsConnections() {
 	onMaglev := s.traffic(lab.Load{VIPs: maglevVIPs, Idle: 60})
 
 	traffic := s.traffic(lab.Load{VIPs: s.vips, Busy: 50, Idle: 450, Interval: 250 * time.Millisecond, NewEvery: 50 * time.Millisecond})
+	flow := s.udpFlowTo(s.pods[0], s.vips[0])
 	s.user.PatchNode("n2", `{"spec": {"unschedulable": true}}`)
 	s.pods[0].terminating = true
 	s.setEndpoints("web", s.pods)
@@ -191,6 +192,9 @@ func (s *shop) keepsConnections() {
 	}
 	s.must(traffic.Check().Err(), onMaglev.Finish().Err())
 	s.user.Delete("services/maglev")
+	if s.must(flow.Exchange(s.ctx(), 64)); flow.Answer.Backend != s.pods[0].Name {
+		s.t.Errorf("a UDP flow has moved from the terminating pod to %s", flow.Answer.Backend)
+	}
 
 	// In a bucket (n2, n1), an old connection goes on to n1's pod, and a new one stays on n2 throughout.
 	var secondHops int
