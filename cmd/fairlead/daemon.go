@@ -12,7 +12,7 @@ import (
 // newDaemon returns a command that reads a file, logs to standard error and reloads on SIGHUP.
 func newDaemon(name, short string, run func(cmd *cobra.Command, file string, reload <-chan struct{}, log *slog.Logger) error) *cobra.Command {
 	cmd := &cobra.Command{Use: name + " -c FILE", Short: short, Long: short + ".\n\nSIGHUP reloads its files.", Args: cobra.NoArgs}
-	file := cmd.Flags().StringP("config", "c", "/etc/fairlead/"+name+".yaml", "the "+name+" `file`")
+	file := cmd.Flags().StringP("config", "c", defaultFile(name), "the "+name+" `file`")
 	level := cmd.Flags().String("log-level", "info", "debug, info, warn or error")
 	asJSON := cmd.Flags().Bool("json", false, "log as JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -29,6 +29,8 @@ func newDaemon(name, short string, run func(cmd *cobra.Command, file string, rel
 	}
 	return cmd
 }
+
+func defaultFile(daemon string) string { return "/etc/fairlead/" + daemon + ".yaml" }
 
 // onHangup returns a channel that fires after each SIGHUP, for the rest of the process's life.
 func onHangup() <-chan struct{} {

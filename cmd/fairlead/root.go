@@ -56,6 +56,7 @@ func newRoot() *cobra.Command {
 		newFilter(),
 		newCapture(),
 		newCheck(),
+		newDoctor(),
 		newSchema(),
 		newImport(),
 		newBackendSetup(),

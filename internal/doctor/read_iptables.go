@@ -1,0 +1,65 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"fairlead/internal/config"
+	"fairlead/iptables"
+)
+
+type iptablesFacts struct {
+	installed bool
+	// flavor is the one that the agent would use, unless err says why there is none.
+	flavor iptables.Flavor
+	err    error
+	// hasRules and drops say, by flavor, whether the host has rules of its own, and a policy of DROP for its own packets.
+	hasRules, drops map[iptables.Flavor]bool
+	// admitsOurs says that a rule of the host's names our marks.
+	admitsOurs bool
+}
+
+// readIPTables reads the rules for an agent, which may be nil.
+func readIPTables(ctx context.Context, agent *config.Agent) iptablesFacts {
+	t := iptablesFacts{hasRules: map[iptables.Flavor]bool{}, drops: map[iptables.Flavor]bool{}}
+	t.installed = slices.ContainsFunc([]string{"iptables", "iptables-nft", "iptables-legacy"}, func(program string) bool {
+		_, err := exec.LookPath(program)
+		return err == nil
+	})
+	if !t.installed || !privileged() {
+		return t
+	}
+	settings := iptables.Config{Owner: "ipvs"}
+	if agent != nil && agent.Iptables != "auto" {
+		settings.Flavor = iptables.Flavor(agent.Iptables)
+	}
+	driver, err := iptables.New(settings)
+	if t.err = err; err == nil {
+		stats, err := driver.Stats(ctx)
+		t.flavor, t.err = stats.Flavor, errors.Join(err, driver.Close())
+	}
+	for _, flavor := range []iptables.Flavor{iptables.Legacy, iptables.NFT} {
+		for _, program := range []string{"iptables-", "ip6tables-"} {
+			// A flavor that the host lacks has no rules.
+			saved, _ := exec.CommandContext(ctx, program+string(flavor)+"-save").Output()
+			t.note(flavor, string(saved))
+		}
+	}
+	return t
+}
+
+// note takes in the output of iptables-save.
+func (t *iptablesFacts) note(flavor iptables.Flavor, saved string) {
+	for line := range strings.Lines(saved) {
+		switch {
+		case strings.HasPrefix(line, ":INPUT DROP"), strings.HasPrefix(line, ":OUTPUT DROP"):
+			t.hasRules[flavor], t.drops[flavor] = true, true
+		case strings.HasPrefix(line, "-A ") && !strings.Contains(line, "fairlead:"):
+			t.hasRules[flavor] = true
+			t.admitsOurs = t.admitsOurs || strings.Contains(line, ourMarks)
+		}
+	}
+}
