@@ -27,6 +27,15 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          # A rolling update goes on only once this node's kernel has the snapshot.
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 7471, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 7471, path: /livez}
+            periodSeconds: 30
+            timeoutSeconds: 10
           resources:
             requests: {cpu: 50m, memory: 128Mi}
           securityContext:

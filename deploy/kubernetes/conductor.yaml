@@ -36,10 +36,16 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
             - {name: api, containerPort: 7470}
+            - {name: metrics, containerPort: 7471}
           # A standby is ready too: it relays to the active conductor.
           readinessProbe:
-            tcpSocket: {port: api}
+            httpGet: {port: metrics, path: /readyz}
             periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {port: metrics, path: /livez}
+            periodSeconds: 30
+            timeoutSeconds: 10
           resources:
             requests: {cpu: 100m, memory: 128Mi}
           securityContext:

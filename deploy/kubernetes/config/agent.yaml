@@ -5,6 +5,7 @@ addresses: ["${NODE_IP}"]
 engines: [xdp] # IPVS and iptables are kube-proxy's
 conductor: http://fairlead-conductor.fairlead.svc:7470
 token_file: token
+metrics: 127.0.0.1:7471 # the probes in the DaemonSet need it
 bgp:
   asn: 65001
   graceful_restart: 30s
