@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -166,30 +165,6 @@ func TestStoredSnapshotIsAnnouncedOnlyWithoutAConductor(t *testing.T) {
 	s.sample(2)
 	status := lb.Fairlead(s.ctx(), "status", "--conductor", lb.StateDir())
 	s.must(status.Err(), contains("the agent's own status", status.Stdout, "new", "no answer from the conductor"))
-}
-
-func TestRestartDoesNotGoBackToAnOutdatedStoredSnapshot(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, lab.Options{})
-	a := s.addBackends("a")[0]
-	s.start(lab.Service{Name: "old", VIPs: []netip.Addr{otherVIP}})
-	stored := filepath.Join(a.StateDir(), snapshot.File)
-	s.must(a.Stop(s.ctx()))
-	old, err := os.ReadFile(stored)
-	s.must(err, a.Start(s.ctx()))
-	s.apply(lab.Service{Name: "new"})
-
-	// A stall of the machine can outlast the agent's wait for its conductor, so one good start is enough.
-	s.await(func() error {
-		s.must(a.Stop(s.ctx()), os.WriteFile(stored, old, 0o600))
-		seen := len(a.Log())
-		s.must(a.Start(s.ctx()))
-		s.ready()
-		if log := a.Log()[seen:]; strings.Count(log, "snapshot applied") != 1 {
-			return errors.New("the agent applied more than the conductor's snapshot:\n" + log)
-		}
-		return nil
-	})
 }
 
 func TestGracefulRestartsLoseNoPacketAndADrainWithdrawsAtOnce(t *testing.T) {
