@@ -84,7 +84,11 @@ func (s *testSite) must(errs ...error) {
 
 // ctx returns a context for one step.
 func (s *testSite) ctx() context.Context {
-	ctx, cancel := context.WithTimeout(s.t.Context(), labtest.Patience)
+	patience := labtest.Patience
+	if guest.Inside() {
+		patience *= 4 // several emulated daemons share the processors
+	}
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
 	s.t.Cleanup(cancel)
 	return ctx
 }

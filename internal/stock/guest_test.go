@@ -45,9 +45,9 @@ func TestGuestScriptAndApplyAgreeAndLeaveNothing(t *testing.T) {
 		return result, err
 	}
 
-	both, err := find(t, twoServices, "a", "a6")
+	both, err := find(t, "a", "a6")
 	labtest.Must(t, err)
-	fewer, err := find(t, twoServices, "a")
+	fewer, err := find(t, "a")
 	labtest.Must(t, err)
 	fewer.Tunnel.Ports.FOU4--
 	for _, p := range []Plan{both, fewer} {
@@ -68,7 +68,7 @@ func TestGuestScriptAndApplyAgreeAndLeaveNothing(t *testing.T) {
 		t.Errorf("Apply again: %+v, %v", result, err)
 	}
 
-	other, err := find(t, twoServices, "b")
+	other, err := find(t, "b")
 	labtest.Must(t, err)
 	if _, err := apply(other); err == nil || !strings.Contains(err.Error(), "198.51.100.67, which this host does not") {
 		t.Errorf("another host's plan: %v", err)

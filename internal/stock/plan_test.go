@@ -19,10 +19,10 @@ services:
   - {name: dns, addresses: [192.0.2.64/28, "2001:db8:f::53"], protocol: udp, ports: 53, backends: [{name: a6, address: "2001:db8:101::2", drain: true}, {name: b, address: 198.51.100.67}]}
 `
 
-func find(t *testing.T, text string, names ...string) (Plan, error) {
+func find(t *testing.T, names ...string) (Plan, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "services.yaml")
-	labtest.Must(t, os.WriteFile(path, []byte(text), 0o600))
+	labtest.Must(t, os.WriteFile(path, []byte(twoServices), 0o600))
 	file, err := config.LoadServices(path)
 	labtest.Must(t, err)
 	return Find(file, names)
@@ -38,7 +38,7 @@ func TestFind(t *testing.T) {
 		{[]string{"a6", "a"}, "[198.51.100.66 2001:db8:101::2] [192.0.2.10/32 2001:db8:f::10/128 192.0.2.64/28 2001:db8:f::53/128]"},
 		{[]string{"z"}, `no service has a backend named "z"; the backends are a, b, a6`},
 	} {
-		p, err := find(t, twoServices, test.names...)
+		p, err := find(t, test.names...)
 		var vips []string
 		for _, s := range p.Services {
 			for _, vip := range s.Addresses {
@@ -56,7 +56,7 @@ func TestFind(t *testing.T) {
 }
 
 func TestPlanKnowsWhoCanSend(t *testing.T) {
-	p, err := find(t, twoServices, "a6")
+	p, err := find(t, "a6")
 	if err != nil || len(p.Warnings()) > 0 {
 		t.Fatal(p.Warnings(), err)
 	}
@@ -69,7 +69,7 @@ func TestPlanKnowsWhoCanSend(t *testing.T) {
 }
 
 func TestNamesStayCommentsInTheScript(t *testing.T) {
-	p, err := find(t, twoServices, "a")
+	p, err := find(t, "a")
 	labtest.Must(t, err)
 	p.Backends[0], p.Services[0].Name = "one\nINTRUDER '", "$(INTRUDER)\nINTRUDER"
 	script, err := p.Script()

@@ -135,7 +135,7 @@ func TestLedger(t *testing.T) {
 	var l ledger
 	for _, step := range []struct {
 		name        string
-		second      time.Duration
+		second      int
 		generations []ipvs.Counters // a's, by mark
 		want        Counters
 	}{
@@ -151,7 +151,7 @@ func TestLedger(t *testing.T) {
 		for n, c := range step.generations {
 			kernel = append(kernel, live(uint32(n), s, c))
 		}
-		l = l.next([]snapshot.Service{s}, kernel, owning(1), start.Add(step.second*time.Second))
+		l = l.next([]snapshot.Service{s}, kernel, owning(1), start.Add(time.Duration(step.second)*time.Second))
 		if got := l.services["web"]; got.Backends["a"] != step.want || got.Counters != step.want {
 			t.Errorf("%s: %+v, want %+v", step.name, got, step.want)
 		}

@@ -1,0 +1,154 @@
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/net/ipv4"
+
+	"fairlead/internal/api"
+	"fairlead/internal/lab"
+	"fairlead/internal/lab/guest"
+	"fairlead/internal/site"
+)
+
+// emulated returns options whose timers outlast the stalls of an emulated machine.
+func emulated(repairInterval string) lab.Options {
+	return lab.Options{
+		HoldTime: 4 * time.Minute, AgentKeys: lab.Keys{"repair_interval": repairInterval}, ConductorKeys: lab.Keys{"agent_timeout": "10m"},
+	}
+}
+
+// mixedBackends returns the "backends" key for hosts, of which the last is known by its IPv6 address.
+func mixedBackends(hosts ...*lab.Host) string {
+	var backends []string
+	for i, h := range hosts {
+		address := h.IPv4
+		if i == len(hosts)-1 {
+			address = h.IPv6
+		}
+		backends = append(backends, fmt.Sprintf("{name: %s, address: %q}", h.Name, address))
+	}
+	return "[" + strings.Join(backends, ", ") + "]"
+}
+
+// awaitEngine waits until a balancer reports that it runs a service on this engine.
+func (s *testSite) awaitEngine(h *lab.Host, service string, engine site.Engine) {
+	s.t.Helper()
+	s.awaitReport(h, func(r api.Report) error {
+		for _, svc := range r.Services {
+			if svc.Name == service && svc.Engine == engine && svc.Error == "" {
+				return nil
+			}
+		}
+		return fmt.Errorf("%s does not run %s on %s: %+v", h, service, engine, r.Services)
+	})
+}
+
+// addSink adds the host that has all of sinkNet.
+func (s *testSite) addSink() *lab.Host {
+	s.t.Helper()
+	sink := s.add(lab.HostSpec{Name: "sink"})
+	s.must(sink.AddAddress("lo", sinkNet), s.Router.SetRoute(sinkNet, sink.IPv4))
+	return sink
+}
+
+// stockSite has stock backends, and two balancers: one with both engines, which prefers IPVS, and one with XDP alone.
+type stockSite struct {
+	*testSite
+	both, xdp, sink *lab.Host
+	web, dns        lab.Service
+}
+
+// strictFirewall leaves a backend nothing but neighbour discovery and health checks. backend-setup must open the rest.
+const strictFirewall = `for tool in iptables ip6tables; do $tool -P INPUT DROP; $tool -A INPUT -i eth0 -p tcp --dport 80 -j ACCEPT; done
+	ip6tables -A INPUT -i eth0 -p icmpv6 -j ACCEPT; echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter`
+
+func TestGuestStockBackends(t *testing.T) {
+	guest.Need(t)
+	s := stockSite{testSite: newSite(t, emulated("1m"))}
+	s.both, s.sink = s.addBalancers("both")[0], s.addSink()
+	s.both.Keys = lab.Keys{"repair_interval": "5s"} // each pass counts IPVS's entries
+	s.xdp = s.add(lab.HostSpec{Name: "xdp", Roles: []site.Role{site.Balancer}, Engines: []site.Engine{site.XDP}})
+	for _, name := range []string{"a", "b"} {
+		s.exec(s.add(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}, Stock: true}), "sh", "-ec", strictFirewall)
+	}
+	s.web = lab.Service{Name: "web", Engine: site.IPVS, Keys: lab.Keys{"backends": mixedBackends(s.Backends()...), "health": patientHealth}}
+	s.dns = lab.Service{
+		Name: "dns", Engine: site.IPVS, Protocol: site.UDP, Ports: []uint16{53},
+		Keys: lab.Keys{"udp": "datagram", "backends": sinkBackends(1, 50)},
+	}
+	s.start(s.web, s.dns)
+	s.awaitEngine(s.both, "dns", site.IPVS)
+	s.awaitEngine(s.xdp, "dns", site.XDP)
+
+	for _, c := range []struct {
+		name string
+		run  func(stockSite)
+	}{
+		{"both engines reach them in every pair of families", stockSite.everyPair},
+		{"only balancers may send them tunnel packets", stockSite.onlyBalancers},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			sub := s
+			sub.testSite = s.on(t)
+			c.run(sub)
+		})
+	}
+}
+
+// patientHealth outlasts the stalls of an emulated machine.
+const patientHealth = "{http: /healthz, tunnel: true, interval: 2s, timeout: 2s, rise: 1, fall: 20}"
+
+func (s stockSite) everyPair() {
+	for _, balancer := range []*lab.Host{s.both, s.xdp} {
+		s.steer(balancer)
+		for _, vip := range bothVIPs {
+			for _, backend := range s.Backends() {
+				conn := s.dialTo(backend, vip)
+				s.must(conn.Exchange(s.ctx(), 64<<10))
+				if conn.Close(); conn.Answer.Client != conn.Flow.Client {
+					s.t.Errorf("%s saw %v as %v", backend, conn.Flow.Client, conn.Answer.Client)
+				}
+			}
+		}
+	}
+}
+
+// onlyBalancers sends a packet for a's own address, from a balancer's network and from outside, and sees which comes out.
+func (s stockSite) onlyBalancers() {
+	a := s.Host("a")
+	server := s.listen(a, "udp4", fmt.Sprint(":", site.ProbePort))
+	defer server.Close()
+	wrapped := func(payload string) []byte {
+		inner := datagram(4000, site.ProbePort, 0, payload)
+		header := ipv4.Header{
+			Version: 4, Len: ipv4.HeaderLen, TotalLen: ipv4.HeaderLen + len(inner), TTL: 64, Protocol: 17,
+			Src: s.Client.IPv4.AsSlice(), Dst: a.IPv4.AsSlice(),
+		}
+		wire, err := header.Marshal()
+		s.must(err)
+		var sum uint32
+		for word := range slices.Chunk(wire, 2) {
+			sum += uint32(word[0])<<8 | uint32(word[1])
+		}
+		sum = ^(sum + sum>>16)
+		wire[10], wire[11] = byte(sum>>8), byte(sum)
+		return append(wire, inner...)
+	}
+	fou := func(payload string) []byte {
+		return datagram(4000, site.DefaultTunnelPorts().FOU4, 0, string(wrapped(payload)))
+	}
+	outsider, bare, balancer := s.listen(s.Client, "ip4:udp", ""), s.listen(s.Client, "ip4:4", ""), s.listen(s.sink, "ip4:udp", "")
+	defer outsider.Close()
+	defer balancer.Close()
+	s.must(sendRaw(outsider, a.IPv4, fou("outsider")), sendRaw(bare, a.IPv4, wrapped("bare")), sendRaw(balancer, a.IPv4, fou("balancer")))
+	payload := make([]byte, 16)
+	n, _, err := server.ReadFrom(payload)
+	if s.must(err); string(payload[:n]) != "balancer" {
+		s.t.Errorf("the backend unwrapped the packet %q", payload[:n])
+	}
+}
