@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"regexp"
+	"strconv"
 	"time"
 
 	"github.com/google/renameio/v2"
@@ -60,4 +61,20 @@ var virtualisationFlag = regexp.MustCompile(`\b(vmx|svm)\b`)
 func kvmOffered() bool {
 	cpus, err := os.ReadFile("/proc/cpuinfo")
 	return err == nil && virtualisationFlag.Match(cpus) && unix.Access("/dev/kvm", unix.R_OK|unix.W_OK) == nil
+}
+
+var bogomips = regexp.MustCompile(`(?m)^bogomips\s*: ([\d.]+)$`)
+
+// clockOption tells an emulated kernel the rate of its time-stamp counter, which is the host's. Left to calibrate on a
+// busy machine, it can be off several times over, and every time-out with it. On x86 the rate is half the BogoMIPS.
+func clockOption(cpuinfo string) string {
+	match := bogomips.FindStringSubmatch(cpuinfo)
+	if match == nil {
+		return ""
+	}
+	rate, err := strconv.ParseFloat(match[1], 64)
+	if err != nil {
+		return ""
+	}
+	return fmt.Sprintf(" tsc_early_khz=%.0f", rate*1000/2)
 }

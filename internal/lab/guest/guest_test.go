@@ -5,9 +5,11 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -56,6 +58,32 @@ func TestModulesLoadOnceInOrder(t *testing.T) {
 func TestUnknownKernelIsRefusedWithTheChoices(t *testing.T) {
 	if _, err := Fetch(t.Context(), "5.4", io.Discard); err == nil || !strings.Contains(err.Error(), "6.1 or 6.12") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestClockRateComesFromAnX86Host(t *testing.T) {
+	for cpuinfo, want := range map[string]string{
+		"cpu MHz\t\t: 800.000\nbogomips\t: 5192.19\n": " tsc_early_khz=2596095",
+		"BogoMIPS\t: 48.00\n":                         "", // arm64
+	} {
+		if got := clockOption(cpuinfo); got != want {
+			t.Errorf("%q gives %q, want %q", cpuinfo, got, want)
+		}
+	}
+}
+
+func TestGuestClockKeepsUpWithTheHosts(t *testing.T) {
+	Need(t)
+	before := time.Now()
+	text, err := os.ReadFile("/sys/class/rtc/rtc0/since_epoch")
+	after := time.Now()
+	seconds, parseErr := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	if err != nil || parseErr != nil {
+		t.Fatal(err, parseErr)
+	}
+	const slack = 20 * time.Second
+	if host := time.Unix(seconds, 0); host.Before(before.Add(-slack)) || host.After(after.Add(slack)) {
+		t.Errorf("it is %s on the host and %s in the guest", host, before)
 	}
 }
 

@@ -174,16 +174,18 @@ func (k *Kernel) qemuArgs(accel Accelerator, job, console string, terminal bool)
 	if terminal {
 		port = "virtconsole"
 	}
-	cpu := "host"
+	cpu, options := "host", kernelOptions
 	if accel == TCG {
 		// No AVX, which QEMU has to emulate in software.
 		cpu = "qemu64,+rdrand,+popcnt,+ssse3,+sse4.1,+sse4.2"
+		cpus, _ := os.ReadFile("/proc/cpuinfo") // without it the guest calibrates
+		options += clockOption(string(cpus))
 	}
 	return []string{
 		"-accel", string(accel), "-cpu", cpu, "-smp", strconv.Itoa(min(runtime.NumCPU(), 4)), "-m", "3G",
 		"-nodefaults", "-no-user-config", "-display", "none", "-nic", "none", "-no-reboot",
 		"-kernel", k.path("root/vmlinuz"), "-initrd", k.initramfs(),
-		"-append", kernelOptions + ` job="` + job + `"`,
+		"-append", options + ` job="` + job + `"`,
 		"-serial", "file:" + console,
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
 		"-chardev", "stdio,id=port,signal=off", "-device", "virtio-serial-pci", "-device", port + ",chardev=port",
