@@ -135,8 +135,8 @@ func (c *churn) rest() (pinned int) {
 	c.t.Helper()
 	c.await(func() error {
 		web := c.status().Services[0]
-		if pinned = web.Progress.Pinned; web.Progress.Moving > 0 {
-			return fmt.Errorf("%d buckets are still moving", web.Progress.Moving)
+		if pinned = web.Pinned; web.Moving > 0 {
+			return fmt.Errorf("%d buckets are still moving", web.Moving)
 		}
 		var weights, excess float64
 		for _, h := range c.backends(c.isActive) {

@@ -128,7 +128,7 @@ func TestBadServicesFilesAreRefusedAndTheOldOneServes(t *testing.T) {
 		"unknown key":  replace("protocol:", "protcol:", `did you mean "protocol"`),
 		"repeated key": replace("protocol: tcp", "engine: xdp", "engine"),
 		"empty":        {"", []string{"services.yaml", "empty"}},
-		"half-written": {good[:strings.Index(good, "weight")], []string{"services.yaml:"}},
+		"half-written": {strings.Split(good, "weight")[0], []string{"services.yaml:"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := s.on(t)
