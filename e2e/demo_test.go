@@ -108,7 +108,7 @@ func (d *demoRun) wantSuccess(engines ...site.Engine) {
 	}
 	result := decode[demo.Result](d.t, lines[len(lines)-1])
 	// The hold timer runs from the last keepalive, so it has two thirds to go at least.
-	if result.Broken != 0 || result.LongLived < 100 || result.Connections <= result.LongLived || !slices.Equal(result.Engines, engines) ||
+	if result.Broken != 0 || result.LongLived < 40 || result.Connections <= result.LongLived || !slices.Equal(result.Engines, engines) ||
 		result.FailoverSeconds < 1 || result.PauseSeconds < 1 {
 		d.t.Errorf("%+v", result)
 	}
@@ -122,7 +122,7 @@ func TestDemoBreaksNoConnectionAndNeedsNoOtherProgram(t *testing.T) {
 
 func TestGuestDemoRunsBothEngines(t *testing.T) {
 	guest.Need(t)
-	startDemo(t, os.Pipe, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "9s").wantSuccess(site.IPVS, site.XDP)
+	startDemo(t, os.Pipe, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "12s").wantSuccess(site.IPVS, site.XDP)
 }
 
 func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {

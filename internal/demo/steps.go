@@ -11,15 +11,13 @@ import (
 	"time"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/lab/guest"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
-const (
-	longLived = 120
-	// enough is the number of new connections after which a change counts as seen.
-	enough = 20
-)
+// enough is the number of new connections after which a change counts as seen.
+const enough = 20
 
 var vips = []netip.Addr{lab.VIP4, lab.VIP6}
 
@@ -76,11 +74,16 @@ func (d *demo) fetch(ctx context.Context) error {
 
 // connect starts traffic that lasts as long as ctx.
 func (d *demo) connect(ctx context.Context) error {
-	d.View.Step(fmt.Sprintf("Keep %d connections busy, while short ones come and go", longLived))
-	traffic, err := d.StartTraffic(ctx, lab.Load{
+	load := lab.Load{
 		VIPs: []netip.Addr{lab.VIP4}, // the router can tell which way an IPv4 flow goes
-		Busy: longLived, Interval: time.Second, NewEvery: 50 * time.Millisecond, Timeout: 10*d.HoldTime + 10*time.Second,
-	})
+		Busy: 120, Interval: time.Second, NewEvery: 50 * time.Millisecond, Timeout: 10*d.HoldTime + 10*time.Second,
+	}
+	if guest.Inside() {
+		// More would starve the daemons of an emulated processor.
+		load.Busy, load.Interval, load.NewEvery = 40, 2*time.Second, 200*time.Millisecond
+	}
+	d.View.Step(fmt.Sprintf("Keep %d connections busy, while short ones come and go", load.Busy))
+	traffic, err := d.StartTraffic(ctx, load)
 	if err == nil {
 		d.traffic.Store(traffic)
 	}
