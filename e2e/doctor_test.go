@@ -12,6 +12,7 @@ import (
 	"fairlead/internal/doctor"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
 )
 
@@ -70,15 +71,16 @@ func TestDoctorExaminesARunningSite(t *testing.T) {
 	s.wantNoFailure(s.diagnose(s.Conductor, "ok conductor: agents: 4", "warning listen: in the clear", "ok tunnel: a, b: fou port 5555 answers"))
 
 	// The probe has the very size that a client's full packet would.
-	for mtu, finding := range map[string]string{"1528": "ok tunnel: a, b: fou", "1527": "warning tunnel: a: fou port 5555 needs an MTU of 1528"} {
-		s.exec(lb, "ip", "route", "replace", a.IPv4.String(), "via", "198.51.100.1", "mtu", mtu)
-		s.diagnose(lb, finding)
-	}
-	for mtu, finding := range map[string]string{"1528": "ok tunnel: b: fou", "1527": "failure tunnel: b: fou port 5555 takes a small packet"} {
-		_, err := s.Router.Run(s.ctx(), "ip", "route", "replace", b.IPv4.String(), "dev", "net2", "mtu", mtu)
+	limit := func(at *netns.Namespace, route ...string) {
+		_, err := at.Run(s.ctx(), "ip", append([]string{"route", "replace"}, route...)...)
 		s.must(err)
-		s.diagnose(lb, finding)
 	}
+	limit(lb.Namespace, a.IPv4.String(), "via", "198.51.100.1", "mtu", "1528")
+	limit(s.Router.Namespace, b.IPv4.String(), "dev", "net2", "mtu", "1528")
+	s.diagnose(lb, "ok tunnel: a, b: fou")
+	limit(lb.Namespace, a.IPv4.String(), "via", "198.51.100.1", "mtu", "1527")
+	limit(s.Router.Namespace, b.IPv4.String(), "dev", "net2", "mtu", "1527")
+	s.diagnose(lb, "warning tunnel: a: fou port 5555 needs an MTU of 1528", "failure tunnel: b: fou port 5555 takes a small packet")
 
 	s.exec(a, "ethtool", "-K", lab.Device, "rx-udp-gro-forwarding", "on")
 	s.exec(a, "ip", "link", "add", "other", "up", "type", "bridge")
