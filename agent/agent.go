@@ -25,7 +25,9 @@ const answerTime = time.Second
 // agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter and passStarted.
 type agent struct {
 	connection
-	file         string
+	file string
+	// run tells this run's reports from those of another host with the same name.
+	run          string
 	log          *slog.Logger
 	follower     *follow.Follower
 	reporter     *reporter

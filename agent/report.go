@@ -19,7 +19,7 @@ import (
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
-		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Synced: view.Synced,
+		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Run: a.run, Synced: view.Synced,
 		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
 		Diverged: errorText(errors.Join(a.diverged, unforwarded(a.outcomes))),
 	}}

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -50,7 +51,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 	}
 	defer unlock()
 
-	a := &agent{file: opts.File, cfg: cfg, log: log, reloadInside: make(chan struct{}, 1)}
+	a := &agent{file: opts.File, run: rand.Text()[:10], cfg: cfg, log: log, reloadInside: make(chan struct{}, 1)}
 	if err := a.connect(cfg); err != nil {
 		return err
 	}

@@ -29,6 +29,9 @@ type member struct {
 	applied uint64
 	// seen is the time of its last report, and advanced that of the last one which showed it up to date or catching up.
 	seen, advanced time.Time
+	// earlierRun is the one before the report's, and twinned is when such a run last reported again.
+	earlierRun string
+	twinned    time.Time
 	// presumed marks a backend that may or may not have an agent.
 	presumed bool
 }
@@ -73,6 +76,11 @@ func (r *roster) record(report *api.Report, applied, published uint64, now time.
 	}
 	if old == nil {
 		return true
+	}
+	if m.earlierRun, m.twinned = old.earlierRun, old.twinned; report.Run != old.report.Run {
+		if m.earlierRun = old.report.Run; report.Run == old.earlierRun && report.Run != "" {
+			m.twinned = now
+		}
 	}
 	if m.report.Usage == nil {
 		m.report.Usage = old.report.Usage
@@ -153,6 +161,11 @@ func (r *roster) fallbacks(now time.Time) map[string]bool {
 		}
 	}
 	return services
+}
+
+// twins returns the names under which two agents have lately reported by turns.
+func (r *roster) twins(now time.Time) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(r.members)), func(name string) bool { return now.Sub(r.members[name].twinned) > r.timeout })
 }
 
 // loads returns the CPU use of the backends that have reported it since the given time.

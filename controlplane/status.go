@@ -29,6 +29,7 @@ func (c *conductor) describe() api.Status {
 		loads = c.rounds[len(c.rounds)-1].Loads
 	}
 	_, behind := c.roster.settled(v.state.Snapshot.Sequence, now)
+	twins := c.roster.twins(now)
 	c.mu.Unlock()
 
 	status := api.Describe(v.state.Snapshot)
@@ -39,6 +40,9 @@ func (c *conductor) describe() api.Status {
 	}
 	for _, what := range slices.Sorted(maps.Keys(problems)) {
 		status.Warnings = append(status.Warnings, what+": "+problems[what])
+	}
+	for _, name := range twins {
+		status.Warnings = append(status.Warnings, fmt.Sprintf("two agents are named %s, so changes do not wait for both and may break connections; give each its own name", name))
 	}
 	for _, a := range agents {
 		switch {

@@ -37,6 +37,8 @@ type Report struct {
 	Name    string      `json:"name"`
 	Roles   []site.Role `json:"roles"`
 	Version string      `json:"version"`
+	// Run is chosen at random by each run of an agent.
+	Run string `json:"run,omitempty"`
 	// Engines are those that a balancer has.
 	Engines []site.Engine `json:"engines,omitempty"`
 	// Applied is the snapshot that the agent last put into its kernel.
