@@ -92,7 +92,7 @@ func (v *view) backendDrain(d *site.Drain) api.DrainStatus {
 		}
 	}
 	if !status.Done && status.Connections == 0 {
-		status.Waiting = cmp.Or(status.Waiting, "the agents have yet to confirm that no connection is left")
+		status.Waiting = cmp.Or(status.Waiting, "waiting for the agents")
 	}
 	return status
 }

@@ -39,12 +39,12 @@ func webWith(backends string, keys ...string) string {
 	return text
 }
 
-func startLone(t *testing.T, services string, keys ...string) *lone {
+func startLone(t *testing.T, services string) *lone {
 	t.Helper()
 	t.Parallel()
 	c := &lone{t: t, dir: t.TempDir(), reload: make(chan struct{})}
 	c.write("services.yaml", services)
-	c.write("conductor.yaml", "services: services.yaml\nstate: state\n"+strings.Join(keys, "\n"))
+	c.write("conductor.yaml", "services: services.yaml\nstate: state\n")
 	var err error
 	c.Client, err = api.NewClient(filepath.Join(c.dir, "state", api.ConductorSocket), "", config.ClientTLS{})
 	labtest.Must(t, err)

@@ -47,7 +47,7 @@ func TestMaglevChangeIsPreparedSwappedHandedOverAndEnded(t *testing.T) {
 }
 
 func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
-	start := func() *testSite {
+	start := func(t *testing.T) *testSite {
 		w := newSite(t, site.Maglev, "abcd")
 		w.report("a", w.bucketOf("a"))
 		w.drain("a", time.Hour)
@@ -55,7 +55,7 @@ func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
 		return w
 	}
 	t.Run("or its deadline has passed", func(t *testing.T) {
-		w := start()
+		w := start(t)
 		w.add('e')
 		w.converge()
 		if w.wantServing("bcd"); !w.progress.Held {
@@ -68,7 +68,7 @@ func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
 		}
 	})
 	t.Run("or a later drain's deadline has", func(t *testing.T) {
-		w := start()
+		w := start(t)
 		w.drain("b", time.Minute)
 		w.converge()
 		w.wantServing("bcd")
@@ -77,14 +77,14 @@ func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
 		w.wantServing("cd")
 	})
 	t.Run("but not an undrain, which is a swap", func(t *testing.T) {
-		w := start()
+		w := start(t)
 		w.report("b", w.bucketOf("b"))
 		w.in.Overrides.Drains = nil
 		w.decide()
 		w.wantServing("abcd")
 	})
 	t.Run("nor a failure, which keeps the draining backend", func(t *testing.T) {
-		w := start()
+		w := start(t)
 		w.judge(site.Dead, "b")
 		w.decide()
 		if w.wantServing("cd"); !listed(w.svc().Previous, w.backend("a").Alias) {
