@@ -129,7 +129,7 @@ type sysctlFacts struct {
 func readSysctls() sysctlFacts {
 	s := sysctlFacts{
 		values:        map[string]int{},
-		readOnly:      unix.Access("/proc/sys/net/ipv4/conf/all/arp_ignore", unix.W_OK) == unix.EROFS, //nolint:errorlint // It is a bare number.
+		readOnly:      unix.Access("/proc/sys/net/ipv4/conf/all/arp_ignore", unix.W_OK) == unix.EROFS,
 		localPorts:    readFirst("/proc/sys/net/ipv4/ip_local_port_range"),
 		reservedPorts: readFirst("/proc/sys/net/ipv4/ip_local_reserved_ports"),
 	}
