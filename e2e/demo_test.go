@@ -54,7 +54,7 @@ func startDemo(t *testing.T, output pipe, path string, args ...string) *demoRun 
 	labtest.Must(t, err)
 	t.Cleanup(func() { _ = read.Close() })
 	cmd := exec.CommandContext(t.Context(), programPath(t), append([]string{"demo"}, args...)...)
-	cmd.Env = []string{"TMPDIR=" + d.temp, "PATH=" + path}
+	cmd.Env = append(os.Environ(), "TMPDIR="+d.temp, "PATH="+path, "TERM=xterm")
 	cmd.Stdout, cmd.Stderr, d.stdout = write, &d.stderr, read
 	d.Process, err = d.machine.Start(cmd)
 	labtest.Must(t, err, write.Close())
