@@ -124,11 +124,11 @@ func TestDoctorExaminesAHostBeforeItsAgentStarts(t *testing.T) {
 	s.must(contains("the error", result.Stderr, "an agent file is needed"))
 }
 
-// The agent runs as its unit has it, which shows that those capabilities are enough for IPVS.
+// The agent runs as a first installation does: with the capabilities of its unit, and with no "addresses".
 func TestGuestDoctorExaminesAnIPVSBalancer(t *testing.T) {
 	guest.Need(t)
 	s := newSite(t, lab.Options{Fairlead: confined(t, programPath(t), t.TempDir()), Standalone: true})
-	lb := s.add(lab.HostSpec{Name: "lb1", Roles: []site.Role{site.Balancer}, Keys: lab.Keys{"iptables": "legacy"}})
+	lb := s.add(lab.HostSpec{Name: "lb1", Roles: []site.Role{site.Balancer}, Keys: lab.Keys{"iptables": "legacy", "addresses": ""}})
 	stock := s.add(lab.HostSpec{Name: "a", Roles: []site.Role{site.Backend}, Stock: true})
 	s.start(lab.Service{Name: "web", Engine: site.IPVS})
 	s.sample(2)

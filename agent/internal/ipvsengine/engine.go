@@ -29,7 +29,7 @@ const owner = "ipvs"
 type Config struct {
 	// IPTables is "legacy" or "nft"; anything else means the one that the host uses.
 	IPTables string
-	// Sources are the tunnels' source addresses, at most one per family.
+	// Sources are the tunnels' source addresses, at most one per family. The kernel chooses for a family with none.
 	Sources []netip.Addr
 	// Interfaces are those on which clients' packets arrive.
 	Interfaces []string

@@ -104,19 +104,21 @@ func (p *pass) applyRules(ctx context.Context, frontends []frontend) error {
 	vips := vipsOf(frontends)
 	wanted := setOf(vips)
 	leaving := slices.DeleteFunc(held, func(vip netip.Prefix) bool { return wanted[vip] })
-	if err := p.rules.Apply(ctx, chains(p.config, p.ports, frontends, leaving)); err != nil {
+	host := p.config
+	host.Sources = tunnelSources(host.Sources, p.routes)
+	if err := p.rules.Apply(ctx, chains(host, p.ports, frontends, leaving)); err != nil {
 		return err
 	}
 	if err := p.vips.Apply(ctx, vips); err != nil || len(leaving) == 0 {
 		return err
 	}
-	return p.rules.Apply(ctx, chains(p.config, p.ports, frontends, nil))
+	return p.rules.Apply(ctx, chains(host, p.ports, frontends, nil))
 }
 
 // applyTunnels returns why aliases do not forward, apart from errors that concern them all.
 func (p *pass) applyTunnels(ctx context.Context, routes []fou.Route) (map[netip.Addr]error, error) {
 	p.routes = routes
-	want := fou.State{Port4: p.ports.FOU4, Port6: p.ports.FOU6, Sources: p.config.Sources, Routes: routes}
+	want := fou.State{Port4: p.ports.FOU4, Port6: p.ports.FOU6, Sources: tunnelSources(p.config.Sources, routes), Routes: routes}
 	if p.config.DecapsulatedMark != 0 {
 		// Only the redirector can tell whether a packet for this host should take the second hop.
 		want.Hairpin = p.config.Interfaces[0]
