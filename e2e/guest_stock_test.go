@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"maps"
+	"net"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -12,7 +15,9 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 // emulated returns options whose timers outlast the stalls of an emulated machine.
@@ -91,6 +96,9 @@ func TestGuestStockBackends(t *testing.T) {
 	}{
 		{"both engines reach them in every pair of families", stockSite.everyPair},
 		{"only balancers may send them tunnel packets", stockSite.onlyBalancers},
+		{"IPVS, XDP and lookup agree", stockSite.agree},
+		{"connections survive a move from IPVS to XDP and back", stockSite.move},
+		{"a drain waits on IPVS's entries", stockSite.drain},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			sub := s
@@ -151,4 +159,87 @@ func (s stockSite) onlyBalancers() {
 	if s.must(err); string(payload[:n]) != "balancer" {
 		s.t.Errorf("the backend unwrapped the packet %q", payload[:n])
 	}
+}
+
+func (s stockSite) agree() {
+	var sources []uint16
+	var flows strings.Builder
+	for port := uint16(20000); port < 30000; port++ {
+		sources = append(sources, port)
+		fmt.Fprintln(&flows, site.Flow{Client: netip.AddrPortFrom(s.Client.IPv4, port), VIP: netip.AddrPortFrom(lab.VIP4, 53), Protocol: site.UDP})
+	}
+	result := s.Conductor.FairleadWithInput(s.ctx(), flows.String(), "lookup", "--json", "--services", s.ServicesFile())
+	s.must(result.Err())
+	var want []string
+	for line := range strings.Lines(result.Stdout) {
+		want = append(want, decode[snapshot.Destination](s.t, line).Current)
+	}
+
+	for _, balancer := range []*lab.Host{s.both, s.xdp} {
+		s.steer(balancer)
+		client, socket := s.listen(s.Client, "ip4:udp", ""), s.listen(s.sink, "udp4", fmt.Sprint(":", site.DefaultTunnelPorts().FOU4))
+		tunnel := ipv4.NewPacketConn(socket)
+		s.must(tunnel.SetControlMessage(ipv4.FlagDst, true), socket.(*net.UDPConn).SetReadBuffer(1<<20))
+		arrivals, agree := map[uint16]string{}, 0
+		for part := range slices.Chunk(sources, 500) {
+			s.must(socket.SetReadDeadline(time.Now().Add(labtest.Patience)))
+			maps.Copy(arrivals, s.trace(client, tunnel, 53, part))
+		}
+		s.must(client.Close(), socket.Close())
+		for i, source := range sources {
+			if arrivals[source] == want[i] {
+				agree++
+			}
+		}
+		if agree != len(sources) {
+			s.t.Errorf("%s agrees with lookup on %d of %d flows", balancer, agree, len(sources))
+		}
+	}
+}
+
+func (s stockSite) move() {
+	s.steer(s.both)
+	traffic := s.traffic(lab.Load{Busy: 10, Idle: 190, Interval: time.Second, NewEvery: time.Second})
+	for _, engine := range []site.Engine{site.XDP, site.IPVS} {
+		s.web.Engine = engine
+		s.apply(s.web, s.dns)
+		s.awaitEngine(s.both, "web", engine)
+		s.must(traffic.Check().Err())
+		// Each family of a service on IPVS has a table there, and dns has two.
+		if tables := strings.Count(s.exec(s.both, "ipvsadm", "-Ln"), "FWM"); tables != map[site.Engine]int{site.XDP: 2, site.IPVS: 4}[engine] {
+			s.t.Errorf("with web on %s, IPVS has %d tables", engine, tables)
+		}
+	}
+	s.must(traffic.Finish().Err())
+}
+
+func (s stockSite) drain() {
+	// XDP has nothing that protects a stock backend's drain.
+	s.steer(s.both)
+	a := s.Host("a")
+	conns := []*lab.Conn{s.dialTo(a, lab.VIP4), s.dialTo(a, lab.VIP6)}
+	waited := make(chan lab.Result, 1)
+	go func() { waited <- s.fairlead("drain", "a", "--wait") }()
+	s.awaitOut(a)
+	s.await(func() error {
+		for _, svc := range s.status().Services {
+			if b := svc.Backends[0]; b.Name == "a" && (b.State != api.Draining || b.Connections != uint64(len(conns))) {
+				return fmt.Errorf("a is %s with %d connections", b.State, b.Connections)
+			}
+		}
+		return nil
+	})
+	if served := s.sample(20); served["a"] > 0 {
+		s.t.Errorf("new connections went to %v", served)
+	}
+	select {
+	case result := <-waited:
+		s.t.Fatalf("drain --wait ended while a had connections: %+v", result)
+	case <-time.After(6 * time.Second): // longer than a balancer takes to report
+	}
+	for _, conn := range conns {
+		s.must(conn.Exchange(s.ctx(), 100))
+		conn.Close()
+	}
+	s.wantStatus(<-waited, 0)
 }
