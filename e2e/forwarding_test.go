@@ -58,7 +58,8 @@ func sinkBackends(from, to int) string {
 // trace sends a datagram from each of many source ports, and returns the address of the tunnel that each came out of.
 func (s *testSite) trace(client net.PacketConn, tunnel *ipv4.PacketConn, port uint16, sources []uint16) map[uint16]string {
 	s.t.Helper()
-	const batch = 100
+	// A packet from XDP takes up a whole page of the socket's buffer.
+	const batch = 25
 	arrivals, packet := map[uint16]string{}, make([]byte, 256)
 	for i, source := range sources {
 		s.must(sendRaw(client, lab.VIP4, datagram(source, port, 0, "")))

@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -179,7 +178,7 @@ func (s stockSite) agree() {
 		s.steer(balancer)
 		client, socket := s.listen(s.Client, "ip4:udp", ""), s.listen(s.sink, "udp4", fmt.Sprint(":", site.DefaultTunnelPorts().FOU4))
 		tunnel := ipv4.NewPacketConn(socket)
-		s.must(tunnel.SetControlMessage(ipv4.FlagDst, true), socket.(*net.UDPConn).SetReadBuffer(1<<20))
+		s.must(tunnel.SetControlMessage(ipv4.FlagDst, true))
 		arrivals, agree := map[uint16]string{}, 0
 		for part := range slices.Chunk(sources, 500) {
 			s.must(socket.SetReadDeadline(time.Now().Add(labtest.Patience)))

@@ -94,11 +94,12 @@ func (s *step) enter(phase snapshot.Phase, current, previous []table.Member) {
 
 func (s *step) endChange() { s.svc.Previous, s.svc.Change = nil, snapshot.Change{} }
 
-// dropFailed takes failed backends out at once, and makes no other change with it unless none would be left.
+// dropFailed takes failed backends out at once, and makes no other change with it unless too few would be left.
 func (s *step) dropFailed(alive, want []table.Member) {
 	// Weights are rounded as a list, so what is left of one may differ from a list made afresh.
 	sameBackends := slices.EqualFunc(alive, want, func(a, b table.Member) bool { return a.Alias == b.Alias })
-	if len(alive) == 0 || (sameBackends && !s.reweighted()) {
+	// Backends that restart by turns each wait to come back, which must not shrink the service to nothing.
+	if 2*len(alive) < len(want) || (sameBackends && !s.reweighted()) {
 		alive = want
 	}
 	previous := s.svc.Current

@@ -7,6 +7,7 @@ import (
 
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/table"
 )
 
 func (w *testSite) wantPhase(want snapshot.Phase) {
@@ -104,6 +105,25 @@ func TestFailureDoesNotLetAHeldChangeOfWeightThrough(t *testing.T) {
 	w.decide()
 	if got := w.currents(); got["c"] > got["d"]+1 || !w.progress.Held {
 		t.Errorf("buckets are %v with no second hop to their old backends, and progress is %+v", got, w.progress)
+	}
+}
+
+func TestRollingRestartsKeepHalfOfAMaglevService(t *testing.T) {
+	w := newSite(t, site.Maglev, "abcdefgh")
+	everywhere := make([]int, table.MaglevSize)
+	for bucket := range everywhere {
+		everywhere[bucket] = bucket
+	}
+	for _, b := range "abcdefgh" {
+		w.report(string(b), everywhere...)
+	}
+	for _, b := range "abcdefgh" {
+		w.judge(site.Dead, string(b))
+		if w.converge(); len(w.serving()) < 4 {
+			t.Fatalf("with %c down only %q serve", b, w.serving())
+		}
+		w.judge(site.Up, string(b))
+		w.converge()
 	}
 }
 
