@@ -30,11 +30,7 @@ Without --force it refuses a change that cannot be hitless, or that removes most
 		if *timeout < 0 {
 			return usagef("--timeout %v is in the past", *timeout)
 		}
-		proposal, err := readProposal(cmd, args[0])
-		if err != nil {
-			return err
-		}
-		client, err := connect()
+		client, proposal, err := propose(cmd, args[0], connect)
 		if err != nil {
 			return err
 		}
