@@ -46,6 +46,7 @@ type Redirector struct {
 	mu sync.Mutex
 	// netlink is nil after Close.
 	netlink *netlink.Handle
+	hook    ingressHook
 	running *redirectorProgram
 	// attached names the interfaces that were last seen to have the running program.
 	attached map[string]bool
@@ -64,7 +65,8 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
-	return &Redirector{cfg: cfg, log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), netlink: handle}, nil
+	log := cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	return &Redirector{cfg: cfg, log: log, netlink: handle, hook: newIngressHook(handle, cfg.StateDir)}, nil
 }
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
@@ -185,11 +187,10 @@ const blindWarning = "the redirector cannot look into conntrack, so connections 
 	"break while their bucket has two backends; use a kernel with CONFIG_DEBUG_INFO_BTF_MODULES"
 
 func (r *Redirector) attach(links []netlink.Link) error {
-	hook := newIngressHook(r.netlink, r.cfg.StateDir)
 	var errs []error
 	for _, link := range links {
 		name := link.Attrs().Name
-		changed, err := hook.ensure(link, r.running.program, r.running.id)
+		changed, err := r.hook.ensure(link, r.running.program, r.running.id)
 		if err != nil {
 			errs = append(errs, fmt.Errorf("interface %s: %w", name, err))
 		}
@@ -203,7 +204,7 @@ func (r *Redirector) attach(links []netlink.Link) error {
 		r.attached[name] = err == nil
 	}
 	if !r.swept && len(errs) == 0 {
-		_, err := hook.detach(links)
+		_, err := r.hook.detach(links)
 		r.swept, errs = err == nil, append(errs, err)
 	}
 	return errors.Join(errs...)

@@ -27,10 +27,12 @@ const (
 type ingressHook struct {
 	netlink *netlink.Handle
 	name    string
+	// ownQdisc holds the indexes of the links whose qdisc we added, since madeQdisc goes with a deleted filter.
+	ownQdisc map[int]bool
 }
 
 func newIngressHook(handle *netlink.Handle, stateDir string) ingressHook {
-	return ingressHook{handle, ownedName("tc", stateDir)}
+	return ingressHook{handle, ownedName("tc", stateDir), map[int]bool{}}
 }
 
 // handle marks the filter as ours, whatever program or name someone has put in it.
@@ -52,33 +54,39 @@ func (h ingressHook) find(link netlink.Link) (*netlink.BpfFilter, error) {
 
 // ensure makes the link run the program, in one step if it ran another of ours, and reports whether that took a change.
 func (h ingressHook) ensure(link netlink.Link, program *cilium.Program, id cilium.ProgramID) (changed bool, err error) {
+	index := link.Attrs().Index
 	have, err := h.find(link)
+	if have != nil && strings.HasSuffix(have.Name, madeQdisc) {
+		h.ownQdisc[index] = true
+	}
 	if err != nil || (have != nil && have.Id == int(id) && have.DirectAction) {
 		return false, err
 	}
+	if have == nil {
+		// A clsact or ingress qdisc that is there already will do.
+		if err := h.netlink.QdiscAdd(clsact(link)); err == nil {
+			h.ownQdisc[index] = true
+		} else if !errors.Is(err, unix.EEXIST) {
+			return false, fmt.Errorf("add a clsact qdisc, which needs CONFIG_NET_SCH_INGRESS: %w", err)
+		}
+	}
 	want := &netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{
-			LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_MIN_INGRESS, Handle: h.handle(), Protocol: unix.ETH_P_ALL,
+			LinkIndex: index, Parent: netlink.HANDLE_MIN_INGRESS, Handle: h.handle(), Protocol: unix.ETH_P_ALL,
 		},
 		Fd: program.FD(), Name: h.name, DirectAction: true,
 	}
+	if h.ownQdisc[index] {
+		want.Name += madeQdisc
+	}
 	if have != nil {
 		want.Priority, want.Protocol = have.Priority, have.Protocol
-		if strings.HasSuffix(have.Name, madeQdisc) {
-			want.Name += madeQdisc
-		}
 		if err := h.netlink.FilterReplace(want); err != nil {
 			return false, fmt.Errorf("replace the TC filter: %w", err)
 		}
 		return true, nil
 	}
 
-	// A clsact or ingress qdisc that is there already will do.
-	if err := h.netlink.QdiscAdd(clsact(link)); err == nil {
-		want.Name += madeQdisc
-	} else if !errors.Is(err, unix.EEXIST) {
-		return false, fmt.Errorf("add a clsact qdisc, which needs CONFIG_NET_SCH_INGRESS: %w", err)
-	}
 	// Go as early as possible, since a filter that accepts a packet hides it from the rest. The kernel refuses a
 	// priority that has filters of another kind, and among BPF filters puts the newest first.
 	for want.Priority = 1; want.Priority <= lastPriority; want.Priority++ {

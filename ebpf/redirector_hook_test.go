@@ -136,6 +136,36 @@ func TestRedirectorWritesOnlyChangesAndRepairsDrift(t *testing.T) {
 	}
 }
 
+func TestRedirectorKnowsWhoseTheQdiscIsAfterARepair(t *testing.T) {
+	t.Parallel()
+	for name, prepare := range map[string]func(*testing.T, *hopBackend){
+		"ours":   func(*testing.T, *hopBackend) {},
+		"theirs": func(t *testing.T, b *hopBackend) { b.run(t, "tc qdisc add dev eth0 clsact") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := newHopSite(t)
+			prepare(t, s.a)
+			before := s.a.trafficControl(t)
+			s.steer(t, tunnelKind{}, s.a)
+			s.a.run(t, "tc filter del dev eth0 ingress")
+			s.steer(t, tunnelKind{}, s.a)
+
+			// A new driver learns it from the filter that it replaces.
+			s.a.restart(t)
+			s.steer(t, tunnelKind{}, s.a)
+			ours := s.a.filter(t)
+			labtest.Must(t, s.a.Netlink.FilterReplace(foreignFilter(t, s.a.eth0(t), ours.Priority, ours.Handle)))
+			s.steer(t, tunnelKind{}, s.a)
+
+			s.a.remove(t, s.a.cfg.StateDir)
+			if diff := cmp.Diff(before, s.a.trafficControl(t)); diff != "" {
+				t.Errorf("after Remove (-before +after):\n%s", diff)
+			}
+		})
+	}
+}
+
 func TestRedirectorOutlivesItsDriverAndIsReplacedWithoutLoss(t *testing.T) {
 	t.Parallel()
 	s := newHopSite(t)
