@@ -2,7 +2,6 @@ package bgp
 
 import (
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -12,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
+
+	"fairlead/internal/rtnl"
 )
 
 // addressesTowards lists the addresses of the interface that leads to the peer.
@@ -20,10 +21,7 @@ func addressesTowards(p Peer) ([]netip.Prefix, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find the interface towards %v: %w", p.Address, err)
 	}
-	list, err := netlink.AddrList(link, netlink.FAMILY_ALL)
-	for tries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && tries < 5; tries++ {
-		list, err = netlink.AddrList(link, netlink.FAMILY_ALL)
-	}
+	list, err := rtnl.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}

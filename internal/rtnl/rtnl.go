@@ -1,4 +1,4 @@
-// Package rtnl holds the routing netlink helpers that tunnels and local VIPs share.
+// Package rtnl holds the routing netlink helpers that the drivers share.
 package rtnl
 
 import (
