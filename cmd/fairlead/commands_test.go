@@ -85,6 +85,7 @@ func TestCommandsWithoutAConductor(t *testing.T) {
 		{"apply web.yaml --timeout -1s", exitUsage, "in the past"},
 		{"lookup 203.0.113.7:4000", exitUsage, "not a flow"},
 		{"lookup --services web.yaml --conductor state" + flow, exitUsage, "conductor"},
+		{"lookup --services web.yaml --consul consul.invalid:8500" + flow, exitUsage, "consul"},
 
 		{"status", exitError, "no answer from the conductor"},
 		{"drain a --wait", exitError, "no answer from the conductor"},

@@ -35,7 +35,7 @@ With --services it needs no conductor, and takes all backends as healthy.`,
 	}
 	file := cmd.Flags().String("services", "", "look in this services `file` and not in the running site")
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
-	cmd.MarkFlagsMutuallyExclusive("services", "conductor")
+	cmd.MarkFlagsMutuallyExclusive("services", "conductor", "consul")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		input := cmd.InOrStdin()
 		if len(args) > 0 {
