@@ -60,9 +60,7 @@ func (c *conductor) removeRule(ctx context.Context, r *api.RemoveRuleRequest) (r
 }
 
 func (c *conductor) filter(context.Context, *api.None) (api.Filter, error) {
-	s, balancers := c.current().state.Snapshot, slices.DeleteFunc(c.agents(), func(a api.AgentStatus) bool {
-		return !slices.Contains(a.Roles, site.Balancer)
-	})
+	s, balancers := c.current().state.Snapshot, slices.DeleteFunc(c.agents(), func(a api.AgentStatus) bool { return !isBalancer(a) })
 	result, listed := api.Filter{Rules: []api.RuleStatus{}, Balancers: len(balancers)}, map[string]bool{}
 	for i, rule := range s.Filter {
 		status := api.RuleStatus{Rule: rule, InFile: i >= len(s.Overrides.Rules)}

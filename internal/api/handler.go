@@ -57,7 +57,6 @@ func HandleBytes(limit int64, f func(r *http.Request, body []byte) ([]byte, erro
 }
 
 // WriteError answers with an error, under its own status code if it is an *Error.
-// WriteError answers with an error, and with its status code if it is an *Error.
 func WriteError(w http.ResponseWriter, err error) {
 	refusal := &Error{Code: http.StatusInternalServerError, Message: err.Error()}
 	errors.As(err, &refusal)

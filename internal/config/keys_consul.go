@@ -90,16 +90,9 @@ var catalogQueryKind = object[CatalogQuery]{
 	short: "service",
 	keys: []key[CatalogQuery]{
 		field("service", nameKind, func(q *CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").must(),
-		field("tag", scalar(textShape, parseTag), func(q *CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
+		field("tag", scalar(textShape, parseNonEmpty), func(q *CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
 	},
 }.kind()
-
-func parseTag(text string) (string, error) {
-	if text == "" {
-		return "", errors.New("is empty")
-	}
-	return text, nil
-}
 
 // ParseBackendAddress holds an address from elsewhere to the rules of the services file. The error continues a
 // sentence that starts with the text.

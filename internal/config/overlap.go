@@ -48,7 +48,7 @@ func dropRepeatedPorts(d *decoder, s *serviceDraft) {
 	s.ports = slices.DeleteFunc(s.ports, func(r located[site.PortRange]) bool {
 		i, repeated := seen.find(r.value)
 		if repeated {
-			d.errorf(r.line, "%s: port %s is listed twice; list each port once", s.label(), formatPorts(commonPorts(r.value, seen[i].PortRange)))
+			d.errorf(r.line, "%s: port %s is listed twice; list each port once", s.label(), commonPorts(r.value, seen[i].PortRange))
 		} else {
 			seen = slices.Insert(seen, i, heldPorts{PortRange: r.value})
 		}
@@ -101,10 +101,7 @@ func commonPorts(a, b site.PortRange) site.PortRange {
 }
 
 func reportOverlap(d *decoder, outer, inner *claim, ports site.PortRange) {
-	shared := inner.value.String()
-	if inner.value.IsSingleIP() {
-		shared = inner.value.Addr().String()
-	}
+	shared := site.FormatPrefix(inner.value)
 	if outer.service == inner.service {
 		d.errorf(max(outer.line, inner.line), "%s: address %s is listed twice, once as %v; list each address once", inner.service.label(), shared, outer.value)
 		return
@@ -115,5 +112,5 @@ func reportOverlap(d *decoder, outer, inner *claim, ports site.PortRange) {
 	}
 	// An address that came through a merge key has a line outside its service.
 	d.errorf(max(later.line, later.service.at.line), "%s overlaps %s (line %d) on %s, %s port %s; give them different addresses or ports",
-		later.service.label(), earlier.service.label(), earlier.service.at.line, shared, later.service.Protocol, formatPorts(ports))
+		later.service.label(), earlier.service.label(), earlier.service.at.line, shared, later.service.Protocol, ports)
 }

@@ -115,13 +115,6 @@ func parsePortRange(text string) (site.PortRange, error) {
 	return site.PortRange{First: first, Last: last}, nil
 }
 
-func formatPorts(r site.PortRange) string {
-	if r.First == r.Last {
-		return strconv.Itoa(int(r.First))
-	}
-	return fmt.Sprintf("%d-%d", r.First, r.Last)
-}
-
 func duration(shortest, longest time.Duration) kind[time.Duration] {
 	return scalar(shape{scalar: "duration"}, func(text string) (time.Duration, error) { return parseDuration(text, shortest, longest) })
 }

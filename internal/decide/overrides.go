@@ -23,7 +23,7 @@ func liveOverrides(o site.Overrides, cfg *config.Services, now time.Time) site.O
 }
 
 func unexpired(rules []site.Rule, now time.Time) []site.Rule {
-	return slices.DeleteFunc(slices.Clone(rules), func(r site.Rule) bool { return !r.Expires.IsZero() && !now.Before(r.Expires) })
+	return slices.DeleteFunc(slices.Clone(rules), func(r site.Rule) bool { return r.Expired(now) })
 }
 
 // frontend returns a service's frontend at the stage in force, in the form that it has after being stored.

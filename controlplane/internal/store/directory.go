@@ -30,12 +30,12 @@ func (d *Directory) Leader(context.Context) (string, error) { return "", nil }
 
 // Load implements Store.
 func (d *Directory) Load(context.Context) (*State, error) {
-	return statefile.Read(d.path, decode, d.log)
+	return statefile.Read(d.path, Decode, d.log)
 }
 
 // Save implements Store.
 func (d *Directory) Save(_ context.Context, state *State) error {
-	data, err := format.Encode(state)
+	data, err := Encode(state)
 	if err != nil {
 		return err
 	}

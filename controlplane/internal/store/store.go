@@ -70,7 +70,11 @@ var ErrDeposed = errors.New("another conductor has taken over")
 
 var format = statefile.Format[State]{Kind: "conductor state", Version: 1}
 
-func decode(data []byte) (*State, error) {
+// Encode returns the stored form of a state.
+func Encode(state *State) ([]byte, error) { return format.Encode(state) }
+
+// Decode reads what Encode wrote.
+func Decode(data []byte) (*State, error) {
 	state, err := format.Decode(data)
 	if err != nil {
 		return nil, err

@@ -114,7 +114,6 @@ type Offload uint32
 // The offloads that matter to XDP and tunnels on a veth.
 const (
 	TxChecksum Offload = unix.ETHTOOL_STXCSUM // segmentation offload goes off with it
-	RxChecksum Offload = unix.ETHTOOL_SRXCSUM
 	GRO        Offload = unix.ETHTOOL_SGRO
 )
 

@@ -3,6 +3,7 @@
 package allocate
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -132,9 +133,9 @@ func (l *ledger) complete(r *Request, kept []netip.Addr) Result {
 		switch {
 		case err == nil:
 		case r.AnyFamily && !held.IsValid() && !family.pick(r.Addresses).IsValid():
-			missing = firstOf(missing, err)
+			missing = cmp.Or(missing, err)
 		default:
-			addr, result.Err = held, firstOf(result.Err, err)
+			addr, result.Err = held, cmp.Or(result.Err, err)
 		}
 		if addr.IsValid() {
 			result.Addresses = append(result.Addresses, addr)
@@ -145,11 +146,11 @@ func (l *ledger) complete(r *Request, kept []netip.Addr) Result {
 	}
 	for _, addr := range r.Addresses {
 		if !slices.ContainsFunc(r.Families, func(f Family) bool { return f.pick(r.Addresses) == addr }) {
-			result.Err = firstOf(result.Err, fmt.Errorf("address %v is one too many; name at most one for each of the families %v", addr, r.Families))
+			result.Err = cmp.Or(result.Err, fmt.Errorf("address %v is one too many; name at most one for each of the families %v", addr, r.Families))
 		}
 	}
 	if len(result.Addresses) == 0 {
-		result.Err = firstOf(result.Err, missing)
+		result.Err = cmp.Or(result.Err, missing)
 	}
 	if result.Err != nil {
 		return Result{old, result.Err}
@@ -158,13 +159,6 @@ func (l *ledger) complete(r *Request, kept []netip.Addr) Result {
 		l.enter(r, addr)
 	}
 	return result
-}
-
-func firstOf(first, second error) error {
-	if first != nil {
-		return first
-	}
-	return second
 }
 
 // choose returns the request's address of one family. held may be invalid.
