@@ -51,7 +51,7 @@ func TestAgentRestoresWhatOthersDelete(t *testing.T) {
 }
 
 // volatile matches what differs between two loads of a program, or from one moment to the next.
-var volatile = regexp.MustCompile(`(?m)\bid \d+|\+qdisc|\btag \w+|^#.*|\[\d+:\d+\]|^\d+: `)
+var volatile = regexp.MustCompile(`(?m)\bid \d+|\btag \w+|^#.*|\[\d+:\d+\]|^\d+: `)
 
 // kernelState describes all of a host's network that an agent might touch.
 func (s *testSite) kernelState(h *lab.Host) []string {

@@ -22,7 +22,7 @@ const (
 	Up HealthState = "up"
 	// Failing is a failure that overload can cause: a time-out or a wrong answer.
 	Failing HealthState = "failing"
-	// Dead is one that it cannot: the connection is refused, or there is no route to the host.
+	// Dead is one that it cannot: the connection is refused, or the host is unreachable.
 	Dead HealthState = "dead"
 )
 
