@@ -111,8 +111,11 @@ func testDocumentedRouter(t *testing.T, run func(*router)) {
 	r.awaitRoutes(via(vip4, r.ours4, old4), via(vip6, r.ours6, old6))
 	for client, vip := range map[string]netip.Prefix{"203.0.113.9": vip4, "2001:db8:c::9": vip6} {
 		counts := r.spread(addr(client), vip.Addr())
+		if len(counts) != 2 {
+			t.Errorf("one client's connections to %v take the next hops %v, want two", vip, counts)
+		}
 		for _, n := range counts {
-			if n < 50 || len(counts) != 2 {
+			if n < 50 {
 				t.Errorf("one client's connections to %v are spread as %v", vip, counts)
 			}
 		}

@@ -186,7 +186,11 @@ func via(p netip.Prefix, hops ...netip.Addr) string { return fmt.Sprint(p, " via
 
 // learned lists the routes that a daemon has put in the router's kernel.
 func (r *router) learned() []string {
-	routes, _ := r.Netlink.RouteList(nil, netlink.FAMILY_ALL) // an interrupted dump is only a wrong answer, and is asked for again
+	routes, err := r.Netlink.RouteList(nil, netlink.FAMILY_ALL)
+	if err != nil {
+		// This matches no wanted list, not even an empty one, so it is asked for again.
+		return []string{err.Error()}
+	}
 	var list []string
 	for _, route := range routes {
 		if route.Protocol != unix.RTPROT_BIRD && route.Protocol != unix.RTPROT_BGP {

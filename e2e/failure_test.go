@@ -42,6 +42,7 @@ func TestKilledBackendCostsOnlyItsOwnConnections(t *testing.T) {
 		return conn.Backend != "a"
 	})
 	report := traffic.Report()
+	s.must(atLeast("connections on other backends", survivors, 200))
 	if report.Renewed != survivors {
 		t.Errorf("%d of the %d connections on other backends still worked: %v", report.Renewed, survivors, report.Err())
 	}

@@ -107,19 +107,19 @@ func (v *filterView) matches(r *Rule) bool {
 // filterDice makes rules and packets from few enough values that they often meet, at the edges of ranges too.
 type filterDice struct{ *rand.Rand }
 
-func oneOf[T any](d filterDice, values ...T) T { return values[d.IntN(len(values))] }
-
 func (d filterDice) chance(percent int) bool { return d.IntN(100) < percent }
 
 func (d filterDice) address(version int) netip.Addr {
-	edge := func() byte { return oneOf[byte](d, 0, 1, 127, 128, 255) }
+	edge := func() byte { return pickFrom[byte](d.Rand, 0, 1, 127, 128, 255) }
 	if version == 4 {
-		return netip.AddrFrom4([4]byte{oneOf[byte](d, 10, 200), 0, edge(), edge()})
+		return netip.AddrFrom4([4]byte{pickFrom[byte](d.Rand, 10, 200), 0, edge(), edge()})
 	}
-	return netip.AddrFrom16([16]byte{0: oneOf[byte](d, 0x20, 0xfd), 7: edge(), 8: oneOf[byte](d, 0, 128), 15: edge()})
+	return netip.AddrFrom16([16]byte{0: pickFrom[byte](d.Rand, 0x20, 0xfd), 7: edge(), 8: pickFrom[byte](d.Rand, 0, 128), 15: edge()})
 }
 
-func (d filterDice) port() uint16 { return oneOf[uint16](d, 0, 1, 52, 53, 54, 443, 32768, 65535) }
+func (d filterDice) port() uint16 {
+	return pickFrom[uint16](d.Rand, 0, 1, 52, 53, 54, 443, 32768, 65535)
+}
 
 // text is mostly the same at a given offset of every payload.
 func (d filterDice) text(offset, length int) []byte {
@@ -137,31 +137,31 @@ func (d filterDice) rule(name string, chance int) Rule {
 	r := Rule{Name: name, Fragments: d.chance(chance / 5)}
 	for _, list := range []*[]netip.Prefix{&r.Sources, &r.Destinations} {
 		for more := d.chance(chance); more; more = d.chance(30) {
-			a := d.address(oneOf(d, 4, 6))
-			*list = append(*list, netip.PrefixFrom(a, min(a.BitLen(), oneOf(d, 0, 1, 17, 24, 31, 32, 57, 64, 65, 127, 128))))
+			a := d.address(pickFrom(d.Rand, 4, 6))
+			*list = append(*list, netip.PrefixFrom(a, min(a.BitLen(), pickFrom(d.Rand, 0, 1, 17, 24, 31, 32, 57, 64, 65, 127, 128))))
 		}
 	}
 	for _, list := range []*[]PortRange{&r.SourcePorts, &r.Ports} {
 		for more := d.chance(chance); more; more = d.chance(30) {
 			a, b := d.port(), d.port()
-			*list = append(*list, oneOf(d, PortRange{a, a}, PortRange{min(a, b), max(a, b)}))
+			*list = append(*list, pickFrom(d.Rand, PortRange{a, a}, PortRange{min(a, b), max(a, b)}))
 		}
 	}
 	if d.chance(chance) {
-		r.Protocol = oneOf(d, TCP, TCP, UDP, ICMP)
+		r.Protocol = pickFrom(d.Rand, TCP, TCP, UDP, ICMP)
 	}
 	if d.chance(chance / 2) {
-		r.Flags = oneOf[uint8](d, 0, 0x02, 0x12, 0x80)
-		r.NotFlags = oneOf[uint8](d, 0, 0x10, 0xff) &^ r.Flags
+		r.Flags = pickFrom[uint8](d.Rand, 0, 0x02, 0x12, 0x80)
+		r.NotFlags = pickFrom[uint8](d.Rand, 0, 0x10, 0xff) &^ r.Flags
 	}
 	if d.chance(chance) {
-		r.MinLength, r.MaxLength = oneOf[uint16](d, 0, 48, 60), oneOf[uint16](d, 0, 60, 80, 100)
+		r.MinLength, r.MaxLength = pickFrom[uint16](d.Rand, 0, 48, 60), pickFrom[uint16](d.Rand, 0, 60, 80, 100)
 	}
 	if d.chance(chance) {
-		offset, length := oneOf(d, 0, 1, 9), oneOf(d, 1, 2, 3, 4, 7, 8, 9, 32)
+		offset, length := pickFrom(d.Rand, 0, 1, 9), pickFrom(d.Rand, 1, 2, 3, 4, 7, 8, 9, 32)
 		r.Payload = Payload{Offset: uint16(offset), Bytes: d.text(offset, length)}
 		for masked := d.chance(30); masked && len(r.Payload.Mask) < length; {
-			r.Payload.Mask = append(r.Payload.Mask, oneOf[byte](d, 0, 0x7e, 0x80, 0xff))
+			r.Payload.Mask = append(r.Payload.Mask, pickFrom[byte](d.Rand, 0, 0x7e, 0x80, 0xff))
 		}
 	}
 	return r
@@ -170,10 +170,10 @@ func (d filterDice) rule(name string, chance int) Rule {
 // packet returns an IP packet, which may be damaged, cut short or padded.
 func (d filterDice) packet(version int) []byte {
 	be := binary.BigEndian
-	protocol, body := oneOf[byte](d, 6, 6, 17, 17, 1, 58, 47), make([]byte, 8)
+	protocol, body := pickFrom[byte](d.Rand, 6, 6, 17, 17, 1, 58, 47), make([]byte, 8)
 	if protocol == 6 {
-		body = make([]byte, oneOf(d, 20, 20, 32, 60))
-		body[12], body[13] = byte(len(body)/4)<<4, oneOf[byte](d, 0, 0x02, 0x10, 0x12, 0xc2)
+		body = make([]byte, pickFrom(d.Rand, 20, 20, 32, 60))
+		body[12], body[13] = byte(len(body)/4)<<4, pickFrom[byte](d.Rand, 0, 0x02, 0x10, 0x12, 0xc2)
 	}
 	be.PutUint16(body, d.port())
 	be.PutUint16(body[2:], d.port())
@@ -181,25 +181,25 @@ func (d filterDice) packet(version int) []byte {
 
 	var header []byte
 	if version == 4 {
-		header = make([]byte, oneOf(d, 20, 20, 24, 60))
+		header = make([]byte, pickFrom(d.Rand, 20, 20, 24, 60))
 		header[0], header[9] = 0x40|byte(len(header)/4), protocol
-		be.PutUint16(header[2:], uint16(len(header)+len(body)-oneOf(d, 0, 0, 0, 5)))
-		be.PutUint16(header[6:], oneOf[uint16](d, 0, 0, 0x4000, 0x4000, 0x2000, 0x2001, 0x1000))
+		be.PutUint16(header[2:], uint16(len(header)+len(body)-pickFrom(d.Rand, 0, 0, 0, 5)))
+		be.PutUint16(header[6:], pickFrom[uint16](d.Rand, 0, 0, 0x4000, 0x4000, 0x2000, 0x2001, 0x1000))
 		copy(header[12:], append(d.address(4).AsSlice(), d.address(4).AsSlice()...))
 	} else {
-		for range oneOf(d, 0, 0, 0, 0, 1, 1, 2, 8, 9) {
-			kind, extension := oneOf[byte](d, 0, 43, 44, 51, 60), make([]byte, oneOf(d, 8, 16))
+		for range pickFrom(d.Rand, 0, 0, 0, 0, 1, 1, 2, 8, 9) {
+			kind, extension := pickFrom[byte](d.Rand, 0, 43, 44, 51, 60), make([]byte, pickFrom(d.Rand, 8, 16))
 			switch extension[0], extension[1] = protocol, byte(len(extension)/8-1); kind {
 			case 44:
 				extension = extension[:8]
-				be.PutUint16(extension[2:], oneOf[uint16](d, 0, 1, 1, 8, 9))
+				be.PutUint16(extension[2:], pickFrom[uint16](d.Rand, 0, 1, 1, 8, 9))
 			case 51:
 				extension[1] *= 2
 			}
 			protocol, body = kind, append(extension, body...)
 		}
 		header = slices.Concat([]byte{0x60, 0, 0, 0, 0, 0, protocol, 64}, d.address(6).AsSlice(), d.address(6).AsSlice())
-		be.PutUint16(header[4:], uint16(len(body)-oneOf(d, 0, 0, 0, 5)))
+		be.PutUint16(header[4:], uint16(len(body)-pickFrom(d.Rand, 0, 0, 0, 5)))
 	}
 	packet := slices.Concat(header, body)
 	for d.chance(15) {

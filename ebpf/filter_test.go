@@ -91,12 +91,12 @@ func testFilterAgainstModel(t *testing.T, seeds, packets int) {
 		for i := range rules {
 			rules[i] = d.rule(fmt.Sprint(seed, "/", i), size.chance)
 			// A limit that is never reached counts every packet that it matches, so no rule hides another's mistake.
-			rules[i].Rate = oneOf[uint32](d, 0, 1e9)
+			rules[i].Rate = pickFrom[uint32](d.Rand, 0, 1e9)
 		}
 		f.set(rules...)
 		want := map[string]RuleStats{}
 		for range packets {
-			version := oneOf(d, 4, 6)
+			version := pickFrom(d.Rand, 4, 6)
 			packet := d.packet(version)
 			outcome := judgeAgainstModel(f, rules, version, packet, want)
 			if outcomes[outcome]++; t.Failed() {

@@ -100,7 +100,11 @@ func TestTakenAliasGoesToTheNextFreeOne(t *testing.T) {
 	for b := range want {
 		backends = append(backends, netip.MustParseAddr(b), netip.MustParseAddr(b))
 	}
-	for backend, alias := range Aliases(backends) {
+	aliases := Aliases(backends)
+	if len(aliases) != len(want) {
+		t.Errorf("%d backends have an alias, want %d", len(aliases), len(want))
+	}
+	for backend, alias := range aliases {
 		if alias.String() != want[backend.String()] {
 			t.Errorf("%v has alias %v, want %v", backend, alias, want[backend.String()])
 		}
