@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/mqliang/libipvs"
+	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
 
@@ -26,21 +27,37 @@ const (
 	modprobeTimeout = 30 * time.Second
 )
 
-type netlinkKernel struct{ handle libipvs.IPVSHandle }
+type netlinkKernel struct {
+	namespace netns.NsHandle
+	// handle is nil after it has stopped answering. Every change follows a list, which replaces it.
+	handle libipvs.IPVSHandle
+}
 
 func openKernel() (kernel, error) {
 	if err := loadScheduler(); err != nil {
 		return nil, fmt.Errorf("%w: the kernel has no IPVS with the mh scheduler (%w); run \"modprobe ip_vs_mh\" on the host, "+
 			"or use a kernel with CONFIG_IP_VS_MH", errors.ErrUnsupported, err)
 	}
-	handle, err := libipvs.NewIPVSHandle(libipvs.IPVSHandleParams{})
+	namespace, err := netns.Get()
 	if err != nil {
 		return nil, fmt.Errorf("open IPVS: %w", err)
 	}
-	if _, err := handle.GetInfo(); err != nil {
-		return nil, fmt.Errorf("open IPVS, which needs CAP_NET_ADMIN: %w", err)
+	k := &netlinkKernel{namespace: namespace}
+	if err := persist(k.open); err != nil {
+		return nil, errors.Join(fmt.Errorf("open IPVS, which needs CAP_NET_ADMIN: %w", err), namespace.Close())
 	}
-	return netlinkKernel{handle}, nil
+	return k, nil
+}
+
+func (k *netlinkKernel) open() error {
+	if k.handle != nil {
+		return nil
+	}
+	handle, err := openHandle(k.namespace)
+	if err == nil {
+		k.handle = handle
+	}
+	return err
 }
 
 func loadScheduler() error {
@@ -63,8 +80,21 @@ func loadScheduler() error {
 	return err
 }
 
-func (k netlinkKernel) list(ctx context.Context) (own []ServiceStats, foreign []Foreign, err error) {
-	services, err := k.handle.ListServices()
+func (k *netlinkKernel) list(ctx context.Context) (own []ServiceStats, foreign []Foreign, err error) {
+	err = persist(func() error {
+		if err := k.open(); err != nil {
+			return err
+		}
+		if own, foreign, err = dump(ctx, k.handle); errors.Is(err, errNoAnswer) {
+			k.handle = nil
+		}
+		return err
+	})
+	return own, foreign, err
+}
+
+func dump(ctx context.Context, handle libipvs.IPVSHandle) (own []ServiceStats, foreign []Foreign, err error) {
+	services, err := bounded(handle.ListServices)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -76,11 +106,14 @@ func (k netlinkKernel) list(ctx context.Context) (own []ServiceStats, foreign []
 		if err := ctx.Err(); err != nil {
 			return nil, nil, err
 		}
-		destinations, err := k.handle.ListDestinations(s)
+		destinations, err := bounded(func() ([]*libipvs.Destination, error) { return handle.ListDestinations(s) })
 		if err != nil {
 			return nil, nil, err
 		}
 		own = append(own, decodeService(s, destinations))
+	}
+	if _, err := bounded(handle.GetInfo); err != nil {
+		return nil, nil, err
 	}
 	slices.SortFunc(own, func(a, b ServiceStats) int { return cmp.Compare(a.Mark, b.Mark) })
 	return own, foreign, nil
@@ -122,7 +155,7 @@ func decodeService(s *libipvs.Service, destinations []*libipvs.Destination) Serv
 	return stats
 }
 
-func (k netlinkKernel) do(c change) error {
+func (k *netlinkKernel) do(c change) error {
 	s := encodeService(c.service)
 	d := &libipvs.Destination{
 		AddressFamily: family(c.destination.Address.Is6()),
