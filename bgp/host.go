@@ -12,7 +12,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 // addressesTowards lists the addresses of the interface that leads to the peer.

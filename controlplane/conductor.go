@@ -11,12 +11,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"fairlead/controlplane/internal/health"
 	"fairlead/controlplane/internal/page"
 	"fairlead/controlplane/internal/store"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/decide"
+	"fairlead/internal/health"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/demo"
+	"fairlead/internal/cli/demo"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"fairlead/internal/doctor"
+	"fairlead/internal/cli/doctor"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/netns"

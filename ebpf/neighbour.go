@@ -8,7 +8,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 // probeInterval is how often a next hop must confirm its MAC address. XDP's packets bypass the neighbour table, so

@@ -16,7 +16,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 // RedirectorConfig holds what does not change in a Redirector's life.

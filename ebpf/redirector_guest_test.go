@@ -6,9 +6,9 @@ import (
 	"os/exec"
 	"testing"
 
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
-	"fairlead/internal/rtnl"
 )
 
 func TestGuestRedirector(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 // pass is one Apply: what the kernel held when it began, kept current as it writes.

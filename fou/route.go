@@ -7,7 +7,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 const (

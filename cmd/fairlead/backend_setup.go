@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"fairlead/internal/config"
-	"fairlead/internal/stock"
+	"fairlead/internal/host/stock"
 )
 
 const backendSetupServices = "/etc/fairlead/services.yaml"

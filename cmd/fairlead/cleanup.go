@@ -8,7 +8,7 @@ import (
 
 	"fairlead/agent"
 	"fairlead/internal/config"
-	"fairlead/internal/stock"
+	"fairlead/internal/host/stock"
 )
 
 type cleanupResult struct {

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"fairlead/internal/demo"
+	"fairlead/internal/cli/demo"
 	"fairlead/internal/site"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fairlead/internal/doctor"
-	"fairlead/internal/render"
+	"fairlead/internal/cli/doctor"
+	"fairlead/internal/cli/render"
 )
 
 func newDoctor() *cobra.Command {

@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"fairlead/internal/api"
+	"fairlead/internal/cli/render"
 	"fairlead/internal/config"
-	"fairlead/internal/render"
 	"fairlead/internal/site"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fairlead/internal/importer"
+	"fairlead/internal/cli/importer"
 )
 
 func newImport() *cobra.Command {

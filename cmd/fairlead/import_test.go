@@ -14,7 +14,7 @@ func TestImportKeepsTheFileApartFromItsWarnings(t *testing.T) {
 	}{
 		{"-", rules, exitDone, "{address: 10.0.0.1, weight: 2}", "stdin:1: warning: tcp 192.0.2.1:80: scheduler rr"},
 		{"--json -", rules, exitDone, `"services":1,"warnings":[{"file":"stdin","line":1,`, ""},
-		{"../../internal/importer/testdata/keepalived.conf", "", exitDone, "2001:db8::54", "conf.d/dns.conf:1: warning"},
+		{"../../internal/cli/importer/testdata/keepalived.conf", "", exitDone, "2001:db8::54", "conf.d/dns.conf:1: warning"},
 		{"-", "hello", exitError, "", "stdin:1: this is neither"},
 		{"absent.conf", "", exitError, "", "absent.conf"},
 		{"", "", exitUsage, "", "--help"},

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"fairlead/internal/api"
+	"fairlead/internal/cli/render"
 	"fairlead/internal/config"
-	"fairlead/internal/render"
 )
 
 func newPlan() *cobra.Command {

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"fairlead/internal/api"
-	"fairlead/internal/render"
+	"fairlead/internal/cli/render"
 	"fairlead/internal/site"
 )
 

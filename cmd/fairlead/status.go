@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fairlead/internal/render"
+	"fairlead/internal/cli/render"
 )
 
 func newStatus() *cobra.Command {

@@ -10,7 +10,7 @@ import (
 
 	"fairlead/ebpf"
 	"fairlead/internal/config"
-	"fairlead/internal/localvip"
+	"fairlead/internal/host/localvip"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )

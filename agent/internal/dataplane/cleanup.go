@@ -8,7 +8,7 @@ import (
 	"fairlead/agent/internal/ipvsengine"
 	"fairlead/ebpf"
 	"fairlead/internal/config"
-	"fairlead/internal/localvip"
+	"fairlead/internal/host/localvip"
 )
 
 // Cleanup removes all that either role put into the kernel.

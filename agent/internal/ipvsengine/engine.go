@@ -14,10 +14,10 @@ import (
 	"sync"
 
 	"fairlead/fou"
-	"fairlead/internal/localvip"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/sysctl"
 	"fairlead/iptables"
 	"fairlead/ipvs"
 )

@@ -9,9 +9,9 @@ import (
 	"slices"
 
 	"fairlead/fou"
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/sysctl"
 	"fairlead/ipvs"
 )
 

@@ -9,13 +9,13 @@ import (
 	"testing"
 	"time"
 
+	"fairlead/internal/host/stock"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/stock"
 	"fairlead/internal/table"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
-	"fairlead/internal/render"
+	"fairlead/internal/cli/render"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )

@@ -13,11 +13,11 @@ import (
 
 	"fairlead/ebpf"
 	"fairlead/internal/config"
+	"fairlead/internal/host/stock"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
-	"fairlead/internal/stock"
 	"fairlead/internal/tunnelprobe"
 )
 

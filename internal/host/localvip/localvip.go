@@ -17,8 +17,8 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
-	"fairlead/internal/sysctl"
+	"fairlead/internal/host/rtnl"
+	"fairlead/internal/host/sysctl"
 )
 
 // Owner is the part of Fairlead that wants a VIP to be local. Its value is the protocol number and metric of its routes.

@@ -7,7 +7,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
 )
 
 // Held returns the VIPs that the kernel routes locally for the owner.

@@ -12,8 +12,8 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
-	"fairlead/internal/sysctl"
 )
 
 // Our devices have both this prefix and this group. The kernel's fallback devices (tunl0 and its kin) would

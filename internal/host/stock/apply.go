@@ -10,8 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
-	"fairlead/internal/localvip"
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/rtnl"
 	"fairlead/iptables"
 )
 

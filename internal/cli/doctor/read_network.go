@@ -14,9 +14,9 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/rtnl"
+	"fairlead/internal/host/rtnl"
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
-	"fairlead/internal/sysctl"
 	"fairlead/internal/table"
 	"fairlead/ipvs"
 )

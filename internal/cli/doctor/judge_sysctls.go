@@ -7,9 +7,9 @@ import (
 	"strings"
 
 	"fairlead/internal/config"
-	"fairlead/internal/localvip"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
-	"fairlead/internal/sysctl"
 )
 
 // receives reports whether this host is one of a service's backends.

@@ -3,7 +3,7 @@ package render
 import (
 	"io"
 
-	"fairlead/internal/doctor"
+	"fairlead/internal/cli/doctor"
 )
 
 // Doctor prints the findings about a host, each with its remedy.

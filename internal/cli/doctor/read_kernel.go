@@ -14,8 +14,8 @@ import (
 	"github.com/cilium/ebpf/features"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/localvip"
-	"fairlead/internal/sysctl"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
 )
 
 // moduleOptions maps the modules that Fairlead uses to the options that build them.

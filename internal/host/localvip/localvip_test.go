@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
-	"fairlead/internal/sysctl"
 )
 
 var (

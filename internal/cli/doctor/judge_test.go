@@ -14,9 +14,9 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/config"
-	"fairlead/internal/localvip"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
-	"fairlead/internal/sysctl"
 	"fairlead/iptables"
 	"fairlead/ipvs"
 )

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"text/template"
 
-	"fairlead/internal/localvip"
-	"fairlead/internal/sysctl"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
 	"fairlead/iptables"
 )
 
