@@ -25,7 +25,9 @@ func (a *agent) daemon(inside bool) metrics.Daemon {
 		if inside {
 			ctx, cancel := context.WithTimeout(context.Background(), statusTime)
 			defer cancel()
-			if status, err := a.client.Load().Status(ctx); err == nil {
+			status, err := a.client.Load().Status(ctx)
+			s.Flag("conductor_active", "Whether this conductor is the active one.", err == nil)
+			if err == nil {
 				s.Site(&status, time.Now())
 			}
 		}

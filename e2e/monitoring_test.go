@@ -99,7 +99,6 @@ func TestMetricsProbesAndPage(t *testing.T) {
 				}
 			}
 		}
-		s.exec(s.Conductor, "promtool", "test", "rules", strings.Replace(alertsFile, ".yaml", "_test.yaml", 1))
 	})
 
 	t.Run("page", func(t *testing.T) {

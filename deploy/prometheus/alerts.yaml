@@ -2,7 +2,8 @@ groups:
   - name: fairlead
     rules:
       - alert: FairleadNoActiveConductor
-        expr: max(fairlead_conductor_active) == 0
+        # A conductor that is gone exports no 0, so this asks whether any exports a 1.
+        expr: absent(fairlead_conductor_active == 1)
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "No conductor is active, so failed backends stay in their tables."}

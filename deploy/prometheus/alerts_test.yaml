@@ -74,3 +74,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, service: "web"}
             exp_annotations: {summary: "Long-lived connections keep the table of web from changing."}
+  # A killed conductor exports nothing, so its series ends instead of falling to 0.
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_conductor_active{instance="a"}', values: 1x4 stale}
+    alert_rule_test:
+      - {alertname: FairleadNoActiveConductor, eval_time: 4m}
+      - alertname: FairleadNoActiveConductor
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+  # A standby takes over from it in time.
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_conductor_active{instance="a"}', values: 1x4 stale}
+      - {series: 'fairlead_conductor_active{instance="b"}', values: 0x5 1x20}
+    alert_rule_test:
+      - {alertname: FairleadNoActiveConductor, eval_time: 8m}

@@ -138,9 +138,20 @@ func (p *page) agents(s *api.Status, now time.Time) {
 			fraction(a.Peers, func(p api.PeerReport) bool { return p.State == api.PeerEstablished }),
 			fmt.Sprint(repairs))
 	}
+	for _, a := range s.Agents {
+		var drops []string
+		for _, reason := range slices.Sorted(maps.Keys(a.Drops)) {
+			if n := a.Drops[reason]; n > 0 {
+				drops = append(drops, fmt.Sprintf("%s %d", reason, n))
+			}
+		}
+		if len(drops) > 0 {
+			p.line("Packets dropped by %s since its agent started: %s", a.Name, strings.Join(drops, ", "))
+		}
+	}
 }
 
-// Notes lists all that an operator should know of.
+// Notes lists the site's current problems. Counters never fall, so they do not belong here.
 func Notes(s *api.Status) []string {
 	notes := slices.Clone(s.Warnings)
 	for _, svc := range s.Services {
@@ -173,13 +184,6 @@ func Notes(s *api.Status) []string {
 		for _, peer := range a.Peers {
 			add(fmt.Sprintf("peer %v (%s): ", peer.Address, peer.State), peer.Problem)
 		}
-		var drops []string
-		for _, reason := range slices.Sorted(maps.Keys(a.Drops)) {
-			if n := a.Drops[reason]; n > 0 {
-				drops = append(drops, fmt.Sprintf("%s %d", reason, n))
-			}
-		}
-		add("packets dropped: ", strings.Join(drops, ", "))
 	}
 	return notes
 }
