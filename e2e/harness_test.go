@@ -18,6 +18,7 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -37,7 +38,7 @@ type testSite struct {
 func newSite(t testing.TB, options lab.Options) *testSite {
 	t.Helper()
 	labtest.NeedRoot(t)
-	options.BIRD = labtest.NeedTool(t, "bird")
+	options.NewSpeaker = testlab.BIRD(labtest.NeedTool(t, "bird"))
 	options.Fairlead = cmp.Or(options.Fairlead, programPath(t))
 	agent := lab.Keys{"grace": "300ms", "linger": "300ms", "repair_interval": "500ms"}
 	if guest.Inside() {
@@ -71,9 +72,9 @@ func (s *testSite) explain() {
 		result := h.Fairlead(ctx, "status", "--conductor", h.Socket())
 		s.t.Logf("── status ──\n%s%s", result.Stdout, result.Stderr)
 	}
-	s.t.Log(s.Logs())
+	s.t.Log(testlab.Logs(s.Lab))
 	if dir := os.Getenv("FAIRLEAD_LOGS"); dir != "" {
-		s.must(s.CopyFiles(filepath.Join(dir, s.t.Name())))
+		s.must(testlab.CopyFiles(s.Lab, filepath.Join(dir, s.t.Name())))
 	}
 }
 
@@ -241,7 +242,7 @@ func (s *testSite) awaitRoute(vip netip.Addr, hosts ...*lab.Host) {
 // steer sends both VIPs to these hosts, whatever BGP says; with none, BGP decides again.
 func (s *testSite) steer(hosts ...*lab.Host) {
 	s.t.Helper()
-	s.must(s.Router.Steer(lab.VIP4, hosts...), s.Router.Steer(lab.VIP6, hosts...))
+	s.must(testlab.Steer(s.Lab, lab.VIP4, hosts...), testlab.Steer(s.Lab, lab.VIP6, hosts...))
 }
 
 // awaitLog waits until a host's daemon has printed this text.

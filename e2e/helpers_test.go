@@ -18,6 +18,7 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -61,9 +62,9 @@ func (s *testSite) addHybrids(names ...string) []*lab.Host {
 	return s.addAll(names, site.Balancer, site.Backend)
 }
 
-func (s *testSite) watchRoutes() *lab.RouteWatch {
+func (s *testSite) watchRoutes() *testlab.RouteWatch {
 	s.t.Helper()
-	watch, err := s.Router.Watch()
+	watch, err := testlab.Watch(s.Lab)
 	s.must(err)
 	return watch
 }

@@ -16,6 +16,7 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/kubelab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -101,7 +102,7 @@ func (s *shop) servesPolicyCluster() {
 	}
 
 	s.user.Patch("services/any", `{"spec": {"loadBalancerSourceRanges": ["203.0.113.128/25"]}}`)
-	s.must(s.Router.Steer(vips[0], s.outside))
+	s.must(testlab.Steer(s.Lab, vips[0], s.outside))
 	before := total(s.report(s.outside).Drops)
 	s.await(func() error {
 		ctx, cancel := context.WithTimeout(s.t.Context(), 300*time.Millisecond)
@@ -111,7 +112,7 @@ func (s *shop) servesPolicyCluster() {
 		}
 		return nil
 	})
-	s.must(s.Router.Steer(vips[0]))
+	s.must(testlab.Steer(s.Lab, vips[0]))
 }
 
 func (s *shop) yieldsToTheFile() {

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/net/ipv6"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -37,7 +38,7 @@ func TestPacketTooBigReachesTheConnectionsBackend(t *testing.T) {
 					s.sendShortQuote(conn, backends)
 				}
 				// Replies of this size get through only if the backend hears what the router says of them.
-				s.must(s.Router.LimitClientMTU(mtu))
+				s.must(testlab.LimitClientMTU(s.Lab, mtu))
 				for _, conn := range conns {
 					s.must(conn.Exchange(s.ctx(), 32<<10))
 				}

@@ -11,6 +11,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab"
+	"fairlead/internal/lab/testlab"
 )
 
 func (s *testSite) shell(h *lab.Host, script string) string {
@@ -88,7 +89,7 @@ func TestOthersKernelStateSurvivesSyncRestartAndCleanup(t *testing.T) {
 
 	h.Kill()
 	s.apply(web)
-	s.must(h.Start(s.ctx()), s.Router.Steer(otherVIP, h))
+	s.must(h.Start(s.ctx()), testlab.Steer(s.Lab, otherVIP, h))
 	s.awaitServing()
 	s.sample(2)
 	s.awaitSilence(otherVIP)

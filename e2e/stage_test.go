@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/lab/testlab"
 )
 
 func TestServiceMovesFromAnOldBalancerAndBack(t *testing.T) {
@@ -16,7 +17,7 @@ func TestServiceMovesFromAnOldBalancerAndBack(t *testing.T) {
 	old := s.add(lab.HostSpec{Name: "old"})
 	balancers := s.addBalancers("lb1", "lb2")
 	s.addBackends("a")
-	announcer, err := old.Announce(s.ctx(), otherVIP)
+	announcer, err := testlab.Announce(s.ctx(), s.Lab, old, otherVIP)
 	s.must(err, old.Serve())
 	s.start(lab.Service{Name: "bystander"}, lab.Service{Name: "moving", VIPs: []netip.Addr{otherVIP}, Keys: lab.Keys{"stage": "standby"}})
 	bystander, routes := s.traffic(lab.Load{Busy: 10, NewEvery: 20 * time.Millisecond}), s.watchRoutes()
@@ -31,9 +32,9 @@ func TestServiceMovesFromAnOldBalancerAndBack(t *testing.T) {
 	}
 	expect(true, false, old)
 	// Standby is programmed, so it can be tried with a static route.
-	s.must(s.Router.Steer(otherVIP, balancers[1]))
+	s.must(testlab.Steer(s.Lab, otherVIP, balancers[1]))
 	expect(false, true, old)
-	s.must(s.Router.Steer(otherVIP))
+	s.must(testlab.Steer(s.Lab, otherVIP))
 
 	s.run(0, "stage", "moving", "canary", "--canary", "lb1")
 	expect(true, true, old, balancers[0])
@@ -42,7 +43,7 @@ func TestServiceMovesFromAnOldBalancerAndBack(t *testing.T) {
 	announcer.Kill()
 	expect(false, true, balancers...)
 
-	_, err = old.Announce(s.ctx(), otherVIP)
+	_, err = testlab.Announce(s.ctx(), s.Lab, old, otherVIP)
 	s.must(err)
 	s.awaitRoute(otherVIP, old, balancers[0], balancers[1])
 	s.run(0, "stage", "moving", "standby")

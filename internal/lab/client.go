@@ -31,13 +31,13 @@ type Client struct {
 
 func newClient(l *Lab) (*Client, error) {
 	const number = 2
-	n, err := l.newNamespace()
+	n, err := l.NewNamespace()
 	if err != nil {
 		return nil, err
 	}
 	c := &Client{Namespace: n, lab: l}
 	c.IPv4, c.IPv6 = clientNet.host(number)
-	return c, l.Router.connect(n, "client", clientNet, number, l.options.ClientMTU)
+	return c, l.Router.connect(n, "client", clientNet, number, l.Options.ClientMTU)
 }
 
 // AddressFor returns the client's address of the same family as vip.

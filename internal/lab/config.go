@@ -120,7 +120,7 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 	sources := []netip.Prefix{balancerNet.v4, balancerNet.v6}
 	for _, h := range l.Balancers() {
 		if h.subnet != balancerNet {
-			sources = append(sources, single(h.IPv4), single(h.IPv6))
+			sources = append(sources, Single(h.IPv4), Single(h.IPv6))
 		}
 	}
 	text := strings.Join(Keys{"tunnel": "{sources: " + list(sources...) + "}"}.entries(l.ServicesKeys), "\n")
@@ -136,7 +136,7 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 
 // WriteServices replaces the services file. Daemons see it at Start or Reload.
 func (l *Lab) WriteServices(services ...Service) error {
-	return l.writeFile(servicesName, l.ServicesYAML(services...))
+	return l.WriteFile(servicesName, l.ServicesYAML(services...))
 }
 
 // Reload tells the daemons that read the services file to read it again.
@@ -153,7 +153,8 @@ func (l *Lab) Reload() error {
 	return errors.Join(errs...)
 }
 
-func (l *Lab) writeFile(name, text string) error {
+// WriteFile replaces a file in Dir atomically.
+func (l *Lab) WriteFile(name, text string) error {
 	return renameio.WriteFile(filepath.Join(l.Dir, name), []byte(text), 0o600, renameio.WithTempDir(l.Dir))
 }
 
@@ -168,7 +169,7 @@ func (h *Host) writeConfig() error {
 		keys["token_file"] = "token"
 		if h == conductor {
 			keys["listen"] = address
-			maps.Copy(keys, h.lab.options.ConductorKeys)
+			maps.Copy(keys, h.lab.Options.ConductorKeys)
 		} else {
 			keys["conductor"] = "http://" + address
 		}
@@ -178,20 +179,19 @@ func (h *Host) writeConfig() error {
 			"name": h.Name, "roles": list(h.Roles...), "engines": list(h.Engines...),
 			"interfaces": list(Device), "addresses": list(h.IPv4, h.IPv6), "bgp": h.bgpConfig(),
 		})
-		maps.Copy(keys, h.lab.options.AgentKeys)
+		maps.Copy(keys, h.lab.Options.AgentKeys)
 	}
-	return h.lab.writeFile(filepath.Base(h.ConfigFile()), strings.Join(keys.entries(h.Keys), "\n")+"\n")
+	return h.lab.WriteFile(filepath.Base(h.ConfigFile()), strings.Join(keys.entries(h.Keys), "\n")+"\n")
 }
 
 func (h *Host) bgpConfig() string {
 	if !h.Is(site.Balancer) {
 		return ""
 	}
-	router, _ := h.subnet.host(1)
-	hold := h.lab.options.HoldTime
-	peer := Keys{"address": router.String(), "asn": strconv.Itoa(routerASN)}
+	hold := h.lab.Options.HoldTime
+	peer := Keys{"address": h.Gateway().String(), "asn": strconv.Itoa(RouterASN)}
 	return Keys{
-		"asn":       strconv.Itoa(balancerASN),
+		"asn":       strconv.Itoa(BalancerASN),
 		"hold_time": hold.String(),
 		"keepalive": (hold / 3).Truncate(time.Second).String(),
 		"peers":     "[" + peer.inline(h.Peer) + "]",

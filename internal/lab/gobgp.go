@@ -60,15 +60,14 @@ func startEmbedded(r *Router) (*embedded, error) {
 		defer close(done)
 		e.follow(ctx, changed)
 	}()
-	r.lab.undo = append(r.lab.undo, func() {
+	r.lab.OnClose(func() {
 		cancel()
 		<-done
 		e.server.Stop()
 		_ = file.Close() // the log is about to be removed
 	})
 
-	id, _ := balancerNet.host(1)
-	if err := e.server.StartBgp(ctx, &api.StartBgpRequest{Global: &api.Global{Asn: routerASN, RouterId: id.String()}}); err != nil {
+	if err := e.server.StartBgp(ctx, &api.StartBgpRequest{Global: &api.Global{Asn: RouterASN, RouterId: RouterID}}); err != nil {
 		return nil, fmt.Errorf("start BGP: %w", err)
 	}
 	events := &api.WatchEventRequest{
@@ -85,12 +84,12 @@ func startEmbedded(r *Router) (*embedded, error) {
 	})
 }
 
-func (*embedded) start(context.Context) error { return nil }
+func (*embedded) Start(context.Context) error { return nil }
 
-func (e *embedded) addPeer(h *Host) error {
-	hold := uint64(e.router.lab.options.HoldTime / time.Second)
+func (e *embedded) AddPeer(h *Host) error {
+	hold := uint64(e.router.lab.Options.HoldTime / time.Second)
 	peer := &api.Peer{
-		Conf:      &api.PeerConf{NeighborAddress: h.IPv4.String(), PeerAsn: balancerASN},
+		Conf:      &api.PeerConf{NeighborAddress: h.IPv4.String(), PeerAsn: BalancerASN},
 		Transport: &api.Transport{PassiveMode: true},
 		Timers:    &api.Timers{Config: &api.TimersConfig{HoldTime: hold, KeepaliveInterval: hold / 3}},
 	}
@@ -137,7 +136,7 @@ func (e *embedded) install(ctx context.Context) error {
 		if slices.Equal(hops, e.installed[prefix]) {
 			continue
 		}
-		if err := e.router.SetRouteMetric(prefix, bgpMetric, hops...); err != nil {
+		if err := e.router.SetRouteMetric(prefix, BGPMetric, hops...); err != nil {
 			e.log.Error("install a route", "error", err)
 			want[prefix] = e.installed[prefix]
 		}

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,6 +34,8 @@ type HostSpec struct {
 	Engines []site.Engine
 	// Beside, if set, puts the host on the same subnet as another.
 	Beside *Host
+	// Program, if set, is the fairlead that this host runs in place of the lab's.
+	Program string
 	// Keys change the top of the daemon's file, BGP its "bgp", and Peer its one peer.
 	Keys, BGP, Peer Keys
 }
@@ -49,7 +52,6 @@ type Host struct {
 	subnet  subnet
 	daemon  *netns.Process // nil once asked to end
 	started time.Time
-	pods    int
 }
 
 // AddHost plugs a machine in, and starts its Server if it is a backend.
@@ -78,10 +80,10 @@ func (h *Host) plugIn() (err error) {
 	if h.IPv4, h.IPv6 = h.subnet.host(number); !h.subnet.v4.Contains(h.IPv4.Next()) {
 		return fmt.Errorf("subnet %s is full", h.subnet.v4)
 	}
-	if h.Namespace, err = l.newNamespace(); err != nil {
+	if h.Namespace, err = l.NewNamespace(); err != nil {
 		return err
 	}
-	if err := l.Router.connect(h.Namespace, h.Name, h.subnet, number, l.options.MTU); err != nil {
+	if err := l.Router.connect(h.Namespace, h.Name, h.subnet, number, l.Options.MTU); err != nil {
 		return err
 	}
 	l.Hosts = append(l.Hosts, h)
@@ -91,15 +93,14 @@ func (h *Host) plugIn() (err error) {
 		}
 	}
 	if h.Is(site.Balancer) {
-		return l.Router.speaker.addPeer(h)
+		return l.Router.Speaker.AddPeer(h)
 	}
 	return nil
 }
 
 // Serve gives a Server to a host that has none.
 func (h *Host) Serve() error {
-	h.Server = &Server{name: h.Name, namespace: h.Namespace}
-	h.lab.undo = append(h.lab.undo, h.Server.Stop)
+	h.Server = h.lab.NewServer(h.Name, h.Namespace)
 	return h.Server.Start()
 }
 
@@ -128,7 +129,19 @@ func (h *Host) Socket() string { return filepath.Join(h.StateDir(), "api.sock") 
 func (h *Host) ConfigFile() string { return h.StateDir() + ".yaml" }
 
 // Log returns all that the host's daemons have printed.
-func (h *Host) Log() string { return readLog(h.StateDir() + ".log") }
+func (h *Host) Log() string {
+	log, err := os.ReadFile(h.StateDir() + ".log")
+	if err != nil {
+		return err.Error() + "\n"
+	}
+	return string(log)
+}
+
+// Gateway is the router's IPv4 address on the host's subnet.
+func (h *Host) Gateway() netip.Addr {
+	gateway, _ := h.subnet.host(1)
+	return gateway
+}
 
 // Cut unplugs the host's cable. Nobody is told: the router keeps the host's
 // routes until the hold timer expires.
@@ -158,7 +171,7 @@ func (h *Host) Start(ctx context.Context) error {
 	case len(h.Roles) == 0:
 		return nil
 	case h.Is(site.Balancer):
-		if err := h.lab.Router.speaker.start(ctx); err != nil {
+		if err := h.lab.Router.Speaker.Start(ctx); err != nil {
 			return err
 		}
 	}
@@ -169,11 +182,12 @@ func (h *Host) Start(ctx context.Context) error {
 	cmd := h.command(context.WithoutCancel(ctx), command, "-c", h.ConfigFile())
 	var err error
 	h.started = time.Now()
-	h.daemon, err = startLogged(h.Namespace, cmd, h.StateDir()+".log")
+	h.daemon, err = StartLogged(h.Namespace, cmd, h.StateDir()+".log")
 	return err
 }
 
-func startLogged(n *netns.Namespace, cmd *exec.Cmd, path string) (*netns.Process, error) {
+// StartLogged starts cmd in a namespace, and appends its output to the file at path.
+func StartLogged(n *netns.Namespace, cmd *exec.Cmd, path string) (*netns.Process, error) {
 	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
@@ -244,7 +258,7 @@ func (h *Host) Kill() {
 }
 
 func (h *Host) command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, h.lab.options.Fairlead, args...)
+	cmd := exec.CommandContext(ctx, cmp.Or(h.Program, h.lab.Options.Fairlead), args...)
 	cmd.Dir = h.lab.Dir
 	// Hosts share a file system, but not their rules.
 	cmd.Env = append(cmd.Environ(), "XTABLES_LOCKFILE="+h.StateDir()+".xtables.lock")

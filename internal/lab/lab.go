@@ -1,5 +1,6 @@
 // Package lab builds a whole site out of network namespaces, and runs real
-// fairlead processes in it. Tests and the demo share it.
+// fairlead processes in it. It holds what the demo needs; package testlab adds
+// what only tests do.
 //
 //	                         ┌─ net0  198.51.100.0/26    balancers, conductor
 //	client ───────── router ─┼─ net1  198.51.100.64/26   backends
@@ -17,7 +18,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -36,9 +36,9 @@ var (
 type Options struct {
 	// Fairlead is the path of the program under test.
 	Fairlead string
-	// BIRD is the path of the bird that the router runs. Without it, the
-	// router speaks BGP from inside this process.
-	BIRD string
+	// NewSpeaker makes the router's BGP side. Without it, the router speaks
+	// BGP from inside this process.
+	NewSpeaker func(*Lab) Speaker
 	// HoldTime is BGP's, in whole seconds. The default of 60 s outlasts the
 	// stalls of a busy machine.
 	HoldTime time.Duration
@@ -64,8 +64,10 @@ type Lab struct {
 	// ServicesKeys change the top of the services file, from the next WriteServices.
 	ServicesKeys Keys
 
-	options Options
-	undo    []func()
+	// Options are those given to New, with their defaults filled in.
+	Options Options
+
+	undo []func()
 }
 
 // New builds an empty site. It needs root.
@@ -78,7 +80,7 @@ func New(options Options) (*Lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Lab{Dir: dir, options: options}
+	l := &Lab{Dir: dir, Options: options}
 	if err := l.build(); err != nil {
 		return nil, errors.Join(err, l.Close())
 	}
@@ -86,7 +88,7 @@ func New(options Options) (*Lab, error) {
 }
 
 func (l *Lab) build() (err error) {
-	if err := l.writeFile("token", rand.Text()+"\n"); err != nil {
+	if err := l.WriteFile("token", rand.Text()+"\n"); err != nil {
 		return err
 	}
 	if l.Router, err = newRouter(l); err != nil {
@@ -95,19 +97,23 @@ func (l *Lab) build() (err error) {
 	if l.Client, err = newClient(l); err != nil {
 		return fmt.Errorf("client: %w", err)
 	}
-	if !l.options.Standalone {
+	if !l.Options.Standalone {
 		l.Conductor, err = l.AddHost(HostSpec{Name: "conductor"})
 	}
 	return err
 }
 
-func (l *Lab) newNamespace() (*netns.Namespace, error) {
+// NewNamespace returns an empty namespace that lasts as long as the lab.
+func (l *Lab) NewNamespace() (*netns.Namespace, error) {
 	n, err := netns.New()
 	if err == nil {
-		l.undo = append(l.undo, n.Close)
+		l.OnClose(n.Close)
 	}
 	return n, err
 }
+
+// OnClose has Close call f. The last function added runs first.
+func (l *Lab) OnClose(f func()) { l.undo = append(l.undo, f) }
 
 // Close kills every process, and removes the namespaces and Dir.
 func (l *Lab) Close() error {
@@ -152,42 +158,6 @@ func (l *Lab) Start(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-// Logs returns what each process has printed, for a report of a failure.
-func (l *Lab) Logs() string {
-	const keep = 4 << 10
-	paths, _ := filepath.Glob(filepath.Join(l.Dir, "*.log")) // the pattern is valid
-	var all string
-	for _, path := range paths {
-		log := readLog(path)
-		if len(log) > keep {
-			log = "[...]" + log[len(log)-keep:]
-		}
-		all += fmt.Sprintf("── %s ──\n%s", filepath.Base(path), log)
-	}
-	return all
-}
-
-// CopyFiles copies the logs and configuration files to a directory that outlasts the lab.
-func (l *Lab) CopyFiles(dir string) error {
-	entries, err := os.ReadDir(l.Dir)
-	errs := []error{err, os.MkdirAll(dir, 0o755)}
-	for _, entry := range entries {
-		if entry.Type().IsRegular() {
-			data, err := os.ReadFile(filepath.Join(l.Dir, entry.Name()))
-			errs = append(errs, err, os.WriteFile(filepath.Join(dir, entry.Name()), data, 0o600))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func readLog(path string) string {
-	log, err := os.ReadFile(path)
-	if err != nil {
-		return err.Error() + "\n"
-	}
-	return string(log)
 }
 
 // Await polls check until it returns nil. If ctx ends first, the error says

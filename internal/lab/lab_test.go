@@ -11,6 +11,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -35,7 +36,7 @@ func plainECMP(t *testing.T, options lab.Options) (context.Context, *lab.Lab) {
 
 func steer(t *testing.T, l *lab.Lab, hosts ...*lab.Host) {
 	t.Helper()
-	labtest.Must(t, l.Router.Steer(lab.VIP4, hosts...), l.Router.Steer(lab.VIP6, hosts...))
+	labtest.Must(t, testlab.Steer(l, lab.VIP4, hosts...), testlab.Steer(l, lab.VIP6, hosts...))
 }
 
 func TestTrafficCountsTheConnectionsThatECMPBreaks(t *testing.T) {
@@ -60,13 +61,13 @@ func TestTrafficCountsTheConnectionsThatECMPBreaks(t *testing.T) {
 }
 
 func TestCloseEndsProcessesAndRemovesFiles(t *testing.T) {
-	ctx, l := plainECMP(t, lab.Options{BIRD: labtest.NeedTool(t, "bird")})
+	ctx, l := plainECMP(t, lab.Options{NewSpeaker: testlab.BIRD(labtest.NeedTool(t, "bird"))})
 	vip := netip.MustParseAddr("192.0.2.20")
-	routes, err := l.Router.Watch()
+	routes, err := testlab.Watch(l)
 	labtest.Must(t, err)
 	old, err := l.AddHost(lab.HostSpec{Name: "old"})
 	labtest.Must(t, err)
-	bird, err := old.Announce(ctx, vip)
+	bird, err := testlab.Announce(ctx, l, old, vip)
 	labtest.Must(t, err, l.Await(ctx, func() error {
 		if hops, err := l.Router.NextHops(vip); err != nil || !slices.Equal(hops, []*lab.Host{old}) {
 			return errors.Join(err, errors.New("the router has not learned the VIP"))

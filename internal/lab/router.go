@@ -17,12 +17,13 @@ import (
 	"fairlead/internal/site"
 )
 
+// The site's BGP settings.
 const (
-	routerASN   = 65000
-	balancerASN = 65001
-
-	steerMetric = 1
-	bgpMetric   = 32
+	RouterID    = "198.51.100.1"
+	RouterASN   = 65000
+	BalancerASN = 65001
+	// BGPMetric is the metric of the router's routes that come from BGP.
+	BGPMetric = 32
 )
 
 // subnet is a bridge on the router, with a prefix of each family.
@@ -58,26 +59,27 @@ func (s subnet) assign(n *netns.Namespace, device string, number int) error {
 	return n.AddAddress(device, netip.PrefixFrom(v4, s.v4.Bits()), netip.PrefixFrom(v6, s.v6.Bits()))
 }
 
-func single(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, a.BitLen()) }
+// Single returns the prefix that holds one address.
+func Single(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, a.BitLen()) }
 
-// speaker is the router's BGP side. It waits for balancers to connect, and
-// installs what they announce with bgpMetric.
-type speaker interface {
-	addPeer(*Host) error
-	// start is called before each balancer starts.
-	start(context.Context) error
+// Speaker is the router's BGP side. It waits for balancers to connect, and
+// installs what they announce with BGPMetric.
+type Speaker interface {
+	AddPeer(*Host) error
+	// Start is called before each balancer starts.
+	Start(context.Context) error
 }
 
 // Router joins the subnets, and spreads each VIP's flows over the balancers
 // that announce it. Its port for a host has the host's name.
 type Router struct {
 	*netns.Namespace
+	Speaker Speaker
 	lab     *Lab
-	speaker speaker
 }
 
 func newRouter(l *Lab) (*Router, error) {
-	n, err := l.newNamespace()
+	n, err := l.NewNamespace()
 	if err != nil {
 		return nil, err
 	}
@@ -96,21 +98,21 @@ func newRouter(l *Lab) (*Router, error) {
 		n.Sysctl("net/ipv4/conf/default/send_redirects", "0"),
 		n.Sysctl("net/ipv4/icmp_ratelimit", "0"),
 		n.Sysctl("net/ipv6/icmp/ratelimit", "0"),
-		r.addBridge(clientNet, l.options.ClientMTU),
-		r.addBridge(balancerNet, l.options.MTU),
-		r.addBridge(backendNets[0], l.options.MTU),
-		r.addBridge(backendNets[1], l.options.MTU),
+		r.addBridge(clientNet, l.Options.ClientMTU),
+		r.addBridge(balancerNet, l.Options.MTU),
+		r.addBridge(backendNets[0], l.Options.MTU),
+		r.addBridge(backendNets[1], l.Options.MTU),
 		r.discard(netip.PrefixFrom(VIP4, 24)),
 		r.discard(netip.PrefixFrom(VIP6, 64)),
 	)
 	if err != nil {
 		return nil, err
 	}
-	if l.options.BIRD != "" {
-		r.speaker = &bird{router: r}
+	if l.Options.NewSpeaker != nil {
+		r.Speaker = l.Options.NewSpeaker(l)
 		return r, nil
 	}
-	r.speaker, err = startEmbedded(r)
+	r.Speaker, err = startEmbedded(r)
 	return r, err
 }
 
@@ -149,7 +151,7 @@ func (r *Router) connect(n *netns.Namespace, portName string, s subnet, number, 
 }
 
 // NextHops returns the balancers of the router's best BGP route to a VIP, in
-// the order in which they were added. Steer does not change it.
+// the order in which they were added.
 func (r *Router) NextHops(vip netip.Addr) ([]*Host, error) {
 	routes, err := r.Netlink.RouteList(nil, nl.GetIPFamily(vip.AsSlice()))
 	if errors.Is(err, netlink.ErrDumpInterrupted) {
@@ -160,7 +162,7 @@ func (r *Router) NextHops(vip netip.Addr) ([]*Host, error) {
 	var best netlink.Route
 	longest := -1
 	for _, route := range routes {
-		if route.Priority != bgpMetric || !route.Dst.Contains(vip.AsSlice()) {
+		if route.Priority != BGPMetric || !route.Dst.Contains(vip.AsSlice()) {
 			continue
 		}
 		if bits, _ := route.Dst.Mask.Size(); bits > longest {
@@ -177,20 +179,6 @@ func (r *Router) NextHops(vip netip.Addr) ([]*Host, error) {
 func (h *Host) has(ip []byte) bool {
 	address, _ := netipx.FromStdIP(ip)
 	return address == h.IPv4 || address == h.IPv6
-}
-
-// Steer sends a VIP's packets to these hosts, whatever BGP says. With none,
-// BGP decides again.
-func (r *Router) Steer(vip netip.Addr, hosts ...*Host) error {
-	var via []netip.Addr
-	for _, h := range hosts {
-		if vip.Is4() {
-			via = append(via, h.IPv4)
-		} else {
-			via = append(via, h.IPv6)
-		}
-	}
-	return r.SetRouteMetric(single(vip), steerMetric, via...)
 }
 
 // Via returns the host to which the router now sends an IPv4 flow of the client's.
@@ -238,20 +226,4 @@ func (r *Router) Via(flow site.Flow) (*Host, error) {
 		return h, nil
 	}
 	return nil, fmt.Errorf("the route to %s leads to no host", vip)
-}
-
-// LimitClientMTU narrows the path towards the client without the client
-// knowing, so that the router answers larger replies with "packet too big".
-func (r *Router) LimitClientMTU(mtu int) error {
-	outside, err := r.Link(clientNet.bridge)
-	if err != nil {
-		return err
-	}
-	for _, address := range []netip.Addr{r.lab.Client.IPv4, r.lab.Client.IPv6} {
-		route := &netlink.Route{Dst: netipx.AddrIPNet(address), LinkIndex: outside.Attrs().Index, MTU: mtu, MTULock: true}
-		if err := r.Netlink.RouteReplace(route); err != nil {
-			return fmt.Errorf("limit the MTU towards %s: %w", address, err)
-		}
-	}
-	return nil
 }

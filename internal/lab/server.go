@@ -59,6 +59,13 @@ type Server struct {
 	unhealthy atomic.Bool
 }
 
+// NewServer returns a stopped Server, which answers with this name. It ends with the lab.
+func (l *Lab) NewServer(name string, n *netns.Namespace) *Server {
+	s := &Server{name: name, namespace: n}
+	l.OnClose(s.Stop)
+	return s
+}
+
 // SetHealthy chooses between 200, the default, and 503 for /healthz.
 func (s *Server) SetHealthy(healthy bool) { s.unhealthy.Store(!healthy) }
 

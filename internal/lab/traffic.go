@@ -117,7 +117,7 @@ func (l *Lab) StartTraffic(ctx context.Context, load Load) (*Traffic, error) {
 		t.close()
 		return nil, err
 	}
-	l.undo = append(l.undo, t.close)
+	l.OnClose(t.close)
 	for _, s := range t.streams[:load.Busy] {
 		t.workers.Go(func() { t.every(load.Interval, func() { t.exchange(s) }) })
 	}

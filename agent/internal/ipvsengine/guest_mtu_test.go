@@ -18,6 +18,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -40,8 +41,8 @@ func (s *twoBalancers) tooBigFollowsFlow(t *testing.T) {
 		}
 	}
 
-	labtest.Must(t, s.Router.LimitClientMTU(1300))
-	defer func() { labtest.Must(t, s.Router.LimitClientMTU(1500)) }()
+	labtest.Must(t, testlab.LimitClientMTU(s.Lab, 1300))
+	defer func() { labtest.Must(t, testlab.LimitClientMTU(s.Lab, 1500)) }()
 	for _, vip := range bothVIPs {
 		_, err := s.Client.Download(patiently(t), vip, 100_000)
 		labtest.Must(t, err)

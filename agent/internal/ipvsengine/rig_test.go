@@ -14,6 +14,7 @@ import (
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
+	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
@@ -123,7 +124,7 @@ func (b *balancer) shell(tb testing.TB, script string) string {
 
 func (r *rig) steer(tb testing.TB, b *balancer) {
 	tb.Helper()
-	labtest.Must(tb, r.Router.Steer(lab.VIP4, b.Host), r.Router.Steer(lab.VIP6, b.Host))
+	labtest.Must(tb, testlab.Steer(r.Lab, lab.VIP4, b.Host), testlab.Steer(r.Lab, lab.VIP6, b.Host))
 }
 
 func patiently(tb testing.TB) context.Context {

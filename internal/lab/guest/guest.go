@@ -1,10 +1,4 @@
-// Package guest runs host-built commands under a Debian kernel in QEMU, for
-// what the running kernel may lack: IPVS, FOU, VLANs, bonds.
-//
-// The guest has no network card. It sees the host's files, read-only beneath a
-// layer in memory that takes its writes, so a command finds the same programs,
-// environment and working directory as on the host, and changes none of them.
-// Modules load on demand.
+// Package guest tells whether this process runs in the guest kernel that package qemu boots.
 //
 // A test that needs the guest is named TestGuest... (a benchmark,
 // BenchmarkGuest...) and starts with guest.Need(t). To run some:
@@ -18,11 +12,15 @@ package guest
 
 import "os"
 
-// marker is set in the environment of every command in the guest.
-const marker = "FAIRLEAD_GUEST"
+// Marker is set in the environment of every command in the guest.
+const Marker = "FAIRLEAD_GUEST"
+
+// TestModules are the modules to load before tests. The tunnel modules add a
+// device to every namespace, which must not happen in the middle of a test.
+var TestModules = []string{"ip_vs", "ip_vs_mh", "fou", "fou6", "ipip", "sit", "ip6_tunnel", "veth"}
 
 // Inside reports whether this process runs in the guest.
-func Inside() bool { return os.Getenv(marker) != "" }
+func Inside() bool { return os.Getenv(Marker) != "" }
 
 // Skipper is the part of testing.TB that Need uses, so that programs can
 // import this package without linking the testing package.

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/qemu"
 )
 
 const usage = `usage: labrun [flags] MODE ARGUMENT...
@@ -37,7 +38,7 @@ type options struct {
 
 func main() {
 	var opts options
-	flag.StringVar(&opts.kernel, "kernel", guest.DefaultSeries, "the guest's kernel: 6.1 or 6.12")
+	flag.StringVar(&opts.kernel, "kernel", qemu.DefaultSeries, "the guest's kernel: 6.1 or 6.12")
 	flag.StringVar(&opts.match, "match", ".", "which tests or benchmarks to run, as for go test -run")
 	flag.DurationVar(&opts.timeout, "timeout", 15*time.Minute, "limit for each package")
 	flag.StringVar(&opts.jsonFile, "json", "", "a file to which bench also writes its results")
@@ -67,9 +68,9 @@ func run(opts options, args []string) int {
 	case "bench":
 		err = withSuite(ctx, opts, benchmarks, args, (*suite).bench)
 	case "guest":
-		var kernel *guest.Kernel
-		if kernel, err = guest.Fetch(ctx, opts.kernel, os.Stderr); err == nil {
-			status, err = kernel.Run(ctx, guest.Command{Args: args, Modules: guest.TestModules, Output: os.Stdout})
+		var kernel *qemu.Kernel
+		if kernel, err = qemu.Fetch(ctx, opts.kernel, os.Stderr); err == nil {
+			status, err = kernel.Run(ctx, qemu.Command{Args: args, Modules: guest.TestModules, Output: os.Stdout})
 		}
 	default:
 		flag.Usage()

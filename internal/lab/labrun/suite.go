@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/qemu"
 )
 
 // suite is a set of jobs, compiled and ready to run.
@@ -96,7 +97,7 @@ func (s *suite) runInGuest(ctx context.Context, trailer string, output io.Writer
 	if len(s.guest) == 0 {
 		return nil
 	}
-	kernel, err := guest.Fetch(ctx, s.kernel, os.Stderr)
+	kernel, err := qemu.Fetch(ctx, s.kernel, os.Stderr)
 	if err != nil {
 		return err
 	}
@@ -106,9 +107,9 @@ func (s *suite) runInGuest(ctx context.Context, trailer string, output io.Writer
 	var script strings.Builder
 	for _, j := range s.guest {
 		fmt.Fprintf(&script, "cd %s && %s; status=$?; [ $status = 0 ] || failed=1; printf %s $status\n",
-			guest.Quote(j.dir), guest.Quote(s.command(j)...), guest.Quote(trailer))
+			qemu.Quote(j.dir), qemu.Quote(s.command(j)...), qemu.Quote(trailer))
 	}
-	status, err := kernel.Run(ctx, guest.Command{
+	status, err := kernel.Run(ctx, qemu.Command{
 		Args:    []string{"sh", "-c", "failed=0\n" + script.String() + "exit $failed"},
 		Modules: guest.TestModules,
 		Output:  output,

@@ -1,4 +1,11 @@
-package guest
+// Package qemu runs host-built commands under a Debian kernel in QEMU, for
+// what the running kernel may lack: IPVS, FOU, VLANs, bonds.
+//
+// The guest has no network card. It sees the host's files, read-only beneath a
+// layer in memory that takes its writes, so a command finds the same programs,
+// environment and working directory as on the host, and changes none of them.
+// Modules load on demand.
+package qemu
 
 import (
 	"bytes"
@@ -18,6 +25,8 @@ import (
 	"time"
 
 	"golang.org/x/term"
+
+	"fairlead/internal/lab/guest"
 )
 
 const (
@@ -31,10 +40,6 @@ const (
 // that has run before starts three times as fast.
 const kernelOptions = "console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable " +
 	"norandmaps mitigations=off cryptomgr.notests init_on_alloc=0 audit=0"
-
-// TestModules are the modules to load before tests. The tunnel modules add a
-// device to every namespace, which must not happen in the middle of a test.
-var TestModules = []string{"ip_vs", "ip_vs_mh", "fou", "fou6", "ipip", "sit", "ip6_tunnel", "veth"}
 
 //go:embed job.sh
 var jobScript string
@@ -141,7 +146,7 @@ func (k *Kernel) script(c Command, marks markers, terminal string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	env := append(os.Environ(), marker+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
+	env := append(os.Environ(), guest.Marker+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	return fmt.Sprintf("dir=%s modules=%s preload=%s terminal=%s started=%s finished=%s\nset -- -i %s\n%s",
 		Quote(dir), Quote(k.path("root/lib/modules")), Quote(strings.Join(c.Modules, " ")), Quote(terminal),
 		Quote(marks.started), Quote(marks.finished), Quote(slices.Concat(env, c.Args)...), jobScript), nil

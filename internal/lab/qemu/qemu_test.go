@@ -1,4 +1,4 @@
-package guest
+package qemu
 
 import (
 	"io"
@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"fairlead/internal/lab/guest"
 )
 
 func TestRelayPassesOutputUnchangedAndReturnsStatus(t *testing.T) {
@@ -73,7 +75,7 @@ func TestClockRateComesFromAnX86Host(t *testing.T) {
 }
 
 func TestGuestClockKeepsUpWithTheHosts(t *testing.T) {
-	Need(t)
+	guest.Need(t)
 	before := time.Now()
 	text, err := os.ReadFile("/sys/class/rtc/rtc0/since_epoch")
 	after := time.Now()
@@ -88,7 +90,7 @@ func TestGuestClockKeepsUpWithTheHosts(t *testing.T) {
 }
 
 func TestGuestHasNoNetworkCard(t *testing.T) {
-	Need(t)
+	guest.Need(t)
 	links, err := os.ReadDir("/sys/class/net")
 	if err != nil || len(links) == 0 {
 		t.Fatalf("found %d links: %v", len(links), err)
@@ -101,7 +103,7 @@ func TestGuestHasNoNetworkCard(t *testing.T) {
 }
 
 func TestGuestWritesStayInMemory(t *testing.T) {
-	Need(t)
+	guest.Need(t)
 	var root unix.Statfs_t
 	if err := unix.Statfs(".", &root); err != nil || root.Type != unix.OVERLAYFS_SUPER_MAGIC {
 		t.Fatalf("the working directory is on a file system of type %#x: %v", root.Type, err)
@@ -112,7 +114,7 @@ func TestGuestWritesStayInMemory(t *testing.T) {
 }
 
 func TestGuestLoadsModulesOnDemand(t *testing.T) {
-	Need(t)
+	guest.Need(t)
 	const script = `
 		ip link add b0 type bond
 		ip link add link b0 name v0 type vlan id 7
