@@ -53,12 +53,12 @@ type agent struct {
 }
 
 func (a *agent) open() (err error) {
-	if slices.Contains(a.cfg.Roles, site.Backend) {
+	if slices.Contains(a.cfg.Roles, site.RoleBackend) {
 		if a.backend, err = dataplane.NewBackend(a.cfg, a.log); err != nil {
 			return err
 		}
 	}
-	if !slices.Contains(a.cfg.Roles, site.Balancer) {
+	if !slices.Contains(a.cfg.Roles, site.RoleBalancer) {
 		return nil
 	}
 	if a.balancer, err = dataplane.NewBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {

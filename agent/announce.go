@@ -23,7 +23,7 @@ func announceable(s *snapshot.Snapshot, balancer string, outcomes map[string]dat
 	for i := range s.Services {
 		svc := &s.Services[i]
 		outcome, placed := outcomes[svc.Name]
-		withdrawn := (svc.Dark && svc.WhenDown == site.Withdraw) || s.Overrides.Drained(balancer, site.Balancer, svc.Name)
+		withdrawn := (svc.Dark && svc.WhenDown == site.Withdraw) || s.Overrides.Drained(balancer, site.RoleBalancer, svc.Name)
 		if placed && outcome.Err == nil && svc.AnnouncedBy(balancer) && !withdrawn {
 			services = append(services, svc)
 		}

@@ -7,12 +7,13 @@ import (
 	"slices"
 
 	"fairlead/internal/config"
+	"fairlead/internal/envelope"
 	"fairlead/internal/statefile"
 )
 
 const labelsFile = "labels.json"
 
-var labelsFormat = statefile.Format[map[string]string]{Kind: "node labels", Version: 1}
+var labelsFormat = envelope.Format[map[string]string]{Kind: "node labels", Version: 1}
 
 // nodeLabels are those of the host's Kubernetes node, which choose its BGP peers. They come from the conductor, so
 // agents need no access to the cluster, and are stored, so that an agent which boots alone still has its peers.

@@ -68,7 +68,7 @@ func TestWhatIsAnnounced(t *testing.T) {
 		"down, withdrawn": {func(_ *snapshot.Snapshot, svc *snapshot.Service) { svc.Dark, svc.WhenDown = true, site.Withdraw }, false},
 		"drained":         {func(s *snapshot.Snapshot, _ *snapshot.Service) { s.Overrides.Drains = []site.Drain{{Host: "lb1"}} }, false},
 		"drained as backend": {func(s *snapshot.Snapshot, _ *snapshot.Service) {
-			s.Overrides.Drains = []site.Drain{{Host: "lb1", Role: site.Backend}}
+			s.Overrides.Drains = []site.Drain{{Host: "lb1", Role: site.RoleBackend}}
 		}, true},
 	} {
 		s := &snapshot.Snapshot{Services: []snapshot.Service{serviceOn("web", "192.0.2.10/32")}}

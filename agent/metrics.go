@@ -61,7 +61,7 @@ func collectAccount(s *metrics.Sink, r *account) {
 	s.Flag("agent_diverged", "Whether the kernel could not be made to match the newest snapshot.", r.Diverged != "")
 	s.Gauge("agent_problems", "The agent's problems in status.", float64(len(r.Problems)))
 	s.Counter("agent_passes_total", "Times that the kernel was compared with the snapshot.", r.passes)
-	for role, writes := range map[site.Role]map[string]uint64{site.Balancer: r.balancer.Writes, site.Backend: r.backend.Writes} {
+	for role, writes := range map[site.Role]map[string]uint64{site.RoleBalancer: r.balancer.Writes, site.RoleBackend: r.backend.Writes} {
 		for driver, n := range writes {
 			s.Counter("kernel_writes_total", "Changes made to the kernel.", n, "role", string(role), "driver", driver)
 		}

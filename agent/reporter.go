@@ -75,7 +75,7 @@ func (r *reporter) run(ctx context.Context) {
 			continue
 		}
 		report := a.Report
-		if wait = heartbeat; slices.Contains(a.Roles, site.Backend) && a.snapshot != nil {
+		if wait = heartbeat; slices.Contains(a.Roles, site.RoleBackend) && a.snapshot != nil {
 			if a.snapshot != last {
 				last, eagerUntil = a.snapshot, time.Now().Add(eagerTime)
 			}

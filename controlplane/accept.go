@@ -14,8 +14,8 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/decide"
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
-	"fairlead/internal/statefile"
 )
 
 // loadFile passes the services file through the guard. With ifChanged it leaves a file alone that the accepted
@@ -27,7 +27,7 @@ func (c *conductor) loadFile(ctx context.Context, ifChanged bool) error {
 		// The second case is a standby whose copy is merely old.
 		return nil
 	}
-	services := &config.Services{Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()}}
+	services := &site.Spec{Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()}}
 	if cfg.Services != "" {
 		var err error
 		if services, err = config.LoadServices(cfg.Services); err != nil {
@@ -49,7 +49,7 @@ func readFile(cfg *config.Conductor) (file store.File, modified time.Time) {
 		modified = info.ModTime()
 		data, _ = os.ReadFile(cfg.Services)
 	}
-	file.Checksum = statefile.Checksum(data)
+	file.Checksum = envelope.Checksum(data)
 	return file, modified
 }
 
@@ -60,7 +60,7 @@ func (c *conductor) noteReload(err error) {
 var errRefused = errors.New("refused by the guard")
 
 // accept is the guard that every new configuration passes.
-func (c *conductor) accept(ctx context.Context, services *config.Services, file store.File, force bool) (outcome api.Outcome, err error) {
+func (c *conductor) accept(ctx context.Context, services *site.Spec, file store.File, force bool) (outcome api.Outcome, err error) {
 	if err := checkCatalog(c.config(), services); err != nil {
 		return outcome, err
 	}
@@ -87,14 +87,14 @@ func (c *conductor) accept(ctx context.Context, services *config.Services, file 
 	return outcome, err
 }
 
-func (v *view) foresee(services *config.Services) decide.Plan {
+func (v *view) foresee(services *site.Spec) decide.Plan {
 	plan := decide.Foresee(v.state.Snapshot, v.inputs, merge(services, v.state.Contributions), time.Now())
-	plan.Changed = !statefile.Same(v.state.Config, services)
+	plan.Changed = !envelope.Same(v.state.Config, services)
 	plan.Refusals = slices.Concat(decide.Losses(v.state.Config, services), plan.Refusals)
 	return plan
 }
 
-func parseProposal(p *api.Proposal) (*config.Services, error) {
+func parseProposal(p *api.Proposal) (*site.Spec, error) {
 	services, err := config.ParseServices(p.Name, p.Content)
 	if err != nil {
 		return nil, api.Errorf(http.StatusBadRequest, "%v", err)

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/envelope"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
-	"fairlead/internal/statefile"
 )
 
 func TestEveryWayInPassesTheGuard(t *testing.T) {
@@ -117,7 +117,7 @@ func TestKeyIsNeverShown(t *testing.T) {
 	c := startLone(t, webWith("ab"))
 	key, _ := c.snapshot().Key.MarshalText()
 	status := c.status()
-	shown, err := statefile.Format[api.Status]{}.Encode(&status)
+	shown, err := envelope.Format[api.Status]{}.Encode(&status)
 	labtest.Must(t, err)
 	if strings.Trim(string(key), "0") == "" || strings.Contains(string(shown), string(key)) {
 		t.Error("the key is zero, or is in the status")

@@ -4,20 +4,19 @@ import (
 	"maps"
 	"slices"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
 // checked is a configuration together with the snapshot whose leaving backends were added to it.
 type checked struct {
-	config   *config.Services
+	config   *site.Spec
 	snapshot *snapshot.Snapshot
 	leaving  []site.Membership
 }
 
 // check has the monitor check the configured backends, and those that have left the file but still hold connections.
-func (c *conductor) check(cfg *config.Services, s *snapshot.Snapshot) {
+func (c *conductor) check(cfg *site.Spec, s *snapshot.Snapshot) {
 	if cfg == c.checked.config && s == c.checked.snapshot {
 		return
 	}
@@ -28,7 +27,7 @@ func (c *conductor) check(cfg *config.Services, s *snapshot.Snapshot) {
 	c.checked = checked{cfg, s, leaving}
 }
 
-func withLeaving(cfg *config.Services, s *snapshot.Snapshot) (*config.Services, []site.Membership) {
+func withLeaving(cfg *site.Spec, s *snapshot.Snapshot) (*site.Spec, []site.Membership) {
 	if s == nil {
 		return cfg, nil
 	}
@@ -47,7 +46,7 @@ func withLeaving(cfg *config.Services, s *snapshot.Snapshot) (*config.Services, 
 		}
 		for _, b := range running.Backends {
 			if !names[b.Name] && !b.Drain.Done {
-				svc.Backends = append(slices.Clip(svc.Backends), config.Backend{Name: b.Name, Address: b.Address})
+				svc.Backends = append(slices.Clip(svc.Backends), site.Backend{Name: b.Name, Address: b.Address})
 				leaving = append(leaving, site.Membership{Service: svc.Name, Backend: b.Name})
 			}
 		}
@@ -56,9 +55,9 @@ func withLeaving(cfg *config.Services, s *snapshot.Snapshot) (*config.Services, 
 }
 
 // worstOf merges two sets of verdicts: a backend is up only if neither says otherwise.
-func worstOf(a, b map[site.Membership]site.Health) map[site.Membership]site.Health {
+func worstOf(a, b map[site.Membership]site.Verdict) map[site.Membership]site.Verdict {
 	rank := []site.HealthState{"", site.Up, site.Failing, site.Dead}
-	worst := make(map[site.Membership]site.Health, len(a))
+	worst := make(map[site.Membership]site.Verdict, len(a))
 	maps.Copy(worst, a)
 	for m, verdict := range b {
 		if slices.Index(rank, verdict.State) > slices.Index(rank, worst[m].State) {

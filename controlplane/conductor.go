@@ -58,7 +58,7 @@ type conductor struct {
 	// inherited is the sequence number of the newest snapshot that an earlier term is known to have published.
 	inherited uint64
 	published *publication
-	verdicts  map[string]map[site.Membership]site.Health
+	verdicts  map[string]map[site.Membership]site.Verdict
 	// labels, if set, returns those of a Kubernetes node.
 	labels func(node string) map[string]string
 	// rounds is replaced whole, as view is.
@@ -106,7 +106,7 @@ func newConductor(ctx context.Context, cfg *config.Conductor, inside bool, s sto
 		store: s, inside: inside, log: log, origin: rand.Text()[:10], started: time.Now(), monitor: health.New(log), depose: depose,
 		wake: make(chan struct{}, 1), cfg: cfg, view: &view{replaced: make(chan struct{})},
 		roster:   roster{timeout: cfg.AgentTimeout, inside: inside, members: map[string]*member{}},
-		verdicts: map[string]map[site.Membership]site.Health{}, problems: map[string]string{},
+		verdicts: map[string]map[site.Membership]site.Verdict{}, problems: map[string]string{},
 	}
 	_, _ = rand.Read(c.key[:]) // never fails
 	if stored == nil {
@@ -216,7 +216,7 @@ func (c *conductor) update(ctx context.Context, edit func(*draft) error) error {
 	return nil
 }
 
-func (c *conductor) inputs(d *draft, merged *config.Services, now time.Time) decide.Inputs {
+func (c *conductor) inputs(d *draft, merged *site.Spec, now time.Time) decide.Inputs {
 	in := decide.Inputs{
 		Config: merged, Overrides: d.overrides, Origin: c.origin, Key: c.key, Load: d.load,
 		Probers: c.monitor.Probers(), Health: c.monitor.Verdicts(),

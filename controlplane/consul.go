@@ -17,6 +17,7 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/consul"
+	"fairlead/internal/site"
 )
 
 const (
@@ -32,14 +33,14 @@ func consulBacking(cfg config.Consul, log *slog.Logger) (store.Store, source, er
 		return nil, nil, err
 	}
 	return store.NewConsul(client, log), func(ctx context.Context, c *conductor) {
-		f := &catalogFollower{conductor: c, client: client, grace: cfg.CatalogGrace, feeds: map[config.CatalogQuery]*feed{}}
+		f := &catalogFollower{conductor: c, client: client, grace: cfg.CatalogGrace, feeds: map[site.CatalogQuery]*feed{}}
 		f.run(ctx)
 	}, nil
 }
 
 // checkCatalog refuses services whose backends this conductor could never learn.
-func checkCatalog(cfg *config.Conductor, services *config.Services) error {
-	i := slices.IndexFunc(services.Services, func(s config.Service) bool { return s.FromCatalog() })
+func checkCatalog(cfg *config.Conductor, services *site.Spec) error {
+	i := slices.IndexFunc(services.Services, func(s site.Service) bool { return s.FromCatalog() })
 	if i < 0 || cfg.Consul.Address != "" {
 		return nil
 	}
@@ -52,7 +53,7 @@ type catalogFollower struct {
 	conductor *conductor
 	client    *consul.Client
 	grace     time.Duration
-	feeds     map[config.CatalogQuery]*feed
+	feeds     map[site.CatalogQuery]*feed
 	watchers  sync.WaitGroup
 	// given is what the conductor has. Its Backends are nil before the first contribution.
 	given catalog.Result
@@ -88,8 +89,8 @@ func (f *catalogFollower) run(ctx context.Context) {
 }
 
 // subscribe makes the feeds those that the file names. A new one starts from the backends that its service had.
-func (f *catalogFollower) subscribe(ctx context.Context, file *config.Services) {
-	wanted := map[config.CatalogQuery]bool{}
+func (f *catalogFollower) subscribe(ctx context.Context, file *site.Spec) {
+	wanted := map[site.CatalogQuery]bool{}
 	for i := range file.Services {
 		svc := &file.Services[i]
 		if wanted[svc.Consul] = true; !svc.FromCatalog() || f.feeds[svc.Consul] != nil {
@@ -122,9 +123,9 @@ func (f *feed) watch(ctx context.Context, watcher *consul.Watcher) {
 }
 
 // weigh passes what has changed to the conductor.
-func (f *catalogFollower) weigh(ctx context.Context, file *config.Services) error {
+func (f *catalogFollower) weigh(ctx context.Context, file *site.Spec) error {
 	var failures []string
-	trackers := make(map[config.CatalogQuery]*catalog.Tracker, len(f.feeds))
+	trackers := make(map[site.CatalogQuery]*catalog.Tracker, len(f.feeds))
 	for query, feed := range f.feeds {
 		trackers[query] = feed.tracker
 		switch answer := feed.latest.Load(); {

@@ -76,7 +76,7 @@ func (c *conductor) undrain(ctx context.Context, r *api.DrainRequest) (result ap
 		}
 		for _, svc := range c.current().inputs.Config.Services {
 			for _, b := range svc.Backends {
-				if b.Weight == 0 && lift.Covers(b.Name, site.Backend, svc.Name) {
+				if b.Weight == 0 && lift.Covers(b.Name, site.RoleBackend, svc.Name) {
 					result.Notes = append(result.Notes, fmt.Sprintf("service %s: its configuration still drains %s", svc.Name, b.Name))
 				}
 			}
@@ -102,7 +102,7 @@ func hostNamed(s *snapshot.Snapshot, host string) string {
 // checkDrain refuses a drain that would apply to nothing, which is most likely a slip.
 func checkDrain(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain, within time.Duration) error {
 	switch {
-	case d.Role != "" && d.Role != site.Balancer && d.Role != site.Backend:
+	case d.Role != "" && d.Role != site.RoleBalancer && d.Role != site.RoleBackend:
 		return api.Errorf(http.StatusBadRequest, "role %.80q is neither balancer nor backend", d.Role)
 	case within < 0:
 		return api.Errorf(http.StatusBadRequest, "the deadline %v is in the past", within)
@@ -131,10 +131,10 @@ func checkDrain(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain, w
 	return api.Errorf(http.StatusNotFound, "no %s is named %.80q; 'fairlead status' lists them", what, d.Host)
 }
 
-func isBalancer(a api.AgentStatus) bool { return slices.Contains(a.Roles, site.Balancer) }
+func isBalancer(a api.AgentStatus) bool { return slices.Contains(a.Roles, site.RoleBalancer) }
 
 func coversBalancer(d *site.Drain, a *api.AgentStatus) bool {
-	return isBalancer(*a) && d.Covers(a.Name, site.Balancer, d.Service)
+	return isBalancer(*a) && d.Covers(a.Name, site.RoleBalancer, d.Service)
 }
 
 func noService(name string) error {
@@ -144,7 +144,7 @@ func noService(name string) error {
 // covered returns the service's backends that a drain applies to.
 func covered(svc *snapshot.Service, d *site.Drain) (backends []*snapshot.Backend) {
 	for i := range svc.Backends {
-		if d.Covers(svc.Backends[i].Name, site.Backend, svc.Name) {
+		if d.Covers(svc.Backends[i].Name, site.RoleBackend, svc.Name) {
 			backends = append(backends, &svc.Backends[i])
 		}
 	}
@@ -157,8 +157,8 @@ func lastAnnouncer(s *snapshot.Snapshot, agents []api.AgentStatus, d *site.Drain
 	for _, a := range agents {
 		for _, svc := range a.Services {
 			switch {
-			case !svc.Announced || a.Silent || s.Overrides.Drained(a.Name, site.Balancer, svc.Name):
-			case d.Covers(a.Name, site.Balancer, svc.Name):
+			case !svc.Announced || a.Silent || s.Overrides.Drained(a.Name, site.RoleBalancer, svc.Name):
+			case d.Covers(a.Name, site.RoleBalancer, svc.Name):
 				taken[svc.Name] = true
 			default:
 				left[svc.Name] = true

@@ -29,7 +29,7 @@ func TestUndrainLiftsOnlyItsOwnReason(t *testing.T) {
 
 func TestDrainRefusesSlipsAndTheLastCapacity(t *testing.T) {
 	c := startLone(t, webWith("ab"))
-	c.report("lb1", site.Balancer, announcing)
+	c.report("lb1", site.RoleBalancer, announcing)
 	c.drain(api.DrainRequest{Host: "a"})
 	for name, want := range map[string]struct {
 		request api.DrainRequest
@@ -37,7 +37,7 @@ func TestDrainRefusesSlipsAndTheLastCapacity(t *testing.T) {
 	}{
 		"unknown host":    {api.DrainRequest{Host: "z"}, http.StatusNotFound},
 		"unknown service": {api.DrainRequest{Host: "b", Service: "wbe"}, http.StatusNotFound},
-		"wrong role":      {api.DrainRequest{Host: "b", Role: site.Balancer}, http.StatusNotFound},
+		"wrong role":      {api.DrainRequest{Host: "b", Role: site.RoleBalancer}, http.StatusNotFound},
 		"last backend":    {api.DrainRequest{Host: "b"}, api.StatusRefused},
 		"last balancer":   {api.DrainRequest{Host: "lb1"}, api.StatusRefused},
 	} {
@@ -48,7 +48,7 @@ func TestDrainRefusesSlipsAndTheLastCapacity(t *testing.T) {
 	if result := c.drain(api.DrainRequest{Host: "lb1", Force: true}); len(c.status().Drains) != 2 || result.Drains[0].Done {
 		t.Errorf("a forced drain of a balancer that still announces: %+v", result)
 	}
-	if c.report("lb1", site.Balancer); !c.status().Drains[1].Done {
+	if c.report("lb1", site.RoleBalancer); !c.status().Drains[1].Done {
 		t.Error("the drain goes on after the balancer has withdrawn")
 	}
 }
@@ -56,13 +56,13 @@ func TestDrainRefusesSlipsAndTheLastCapacity(t *testing.T) {
 func TestChangesWaitForASilentAgentEvenAcrossARestart(t *testing.T) {
 	c := startLone(t, webWith("ab"))
 	all := func() bool {
-		c.report("a", site.Backend)
-		c.report("b", site.Backend)
+		c.report("a", site.RoleBackend)
+		c.report("b", site.RoleBackend)
 		progress, err := c.Progress(t.Context())
 		return err == nil && slices.Equal(progress.Behind, []string{"lb1"})
 	}
 	all()
-	c.report("lb1", site.Balancer)
+	c.report("lb1", site.RoleBalancer)
 	c.drain(api.DrainRequest{Host: "a"})
 	c.restart()
 	labtest.Eventually(t, "a wait for lb1 alone", all)
@@ -87,7 +87,7 @@ func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
 	if _, err := c.Stage(t.Context(), &api.StageRequest{Service: "web", Stage: site.Canary}); !api.HasCode(err, http.StatusBadRequest) {
 		t.Errorf("canary on no balancer: %v", err)
 	}
-	c.report("lb1", site.Balancer)
+	c.report("lb1", site.RoleBalancer)
 	_, err := c.Stage(t.Context(), &api.StageRequest{Service: "web", Stage: site.Canary, Canary: []string{"lb1"}})
 	labtest.Must(t, err)
 	c.restart()
@@ -100,12 +100,12 @@ func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
 
 func TestBalancersDrainOutlastsItsRestartAndSaysWhenItIsOverdue(t *testing.T) {
 	c := startLone(t, webWith("ab"))
-	c.report("lb1", site.Balancer, func(r *api.Report) { r.Synced = false })
+	c.report("lb1", site.RoleBalancer, func(r *api.Report) { r.Synced = false })
 	if d := c.drain(api.DrainRequest{Host: "lb1", Within: time.Nanosecond}).Drains[0]; d.Done || d.Overdue || d.Waiting == "" {
 		t.Errorf("while routers may hold the routes of its last run: %+v", d)
 	}
 	labtest.Eventually(t, "an overdue drain", func() bool { return c.status().Drains[0].Overdue })
-	if c.report("lb1", site.Balancer); !c.status().Drains[0].Done || c.status().Drains[0].Overdue {
+	if c.report("lb1", site.RoleBalancer); !c.status().Drains[0].Done || c.status().Drains[0].Overdue {
 		t.Errorf("once it has withdrawn: %+v", c.status().Drains[0])
 	}
 }
@@ -113,7 +113,7 @@ func TestBalancersDrainOutlastsItsRestartAndSaysWhenItIsOverdue(t *testing.T) {
 func TestDrainSaysWhatItCannotDoAndWhatItWaitsFor(t *testing.T) {
 	more := "- {name: dns, addresses: 192.0.2.10, ports: 53, health: none, backends: {name: z, address: 198.51.100.1}}\n"
 	c := startLone(t, webWith("abc", "protocol: udp", "hash: quic")+more)
-	c.report("lb1", site.Balancer)
+	c.report("lb1", site.RoleBalancer)
 	for want, r := range map[string]api.DrainRequest{
 		"has no BGP peer":                {Host: "lb1", Service: "web"},
 		"web shares with dns":            {Host: "lb1", Service: "web"},
@@ -135,7 +135,7 @@ func TestDrainInsideABackendsAgentIsRefused(t *testing.T) {
 	c.inside = true
 	c.write("conductor.yaml", "services: services.yaml\nstate: state\ninterfaces: eth0\nname: a\nroles: backend")
 	c.restart()
-	c.report("a", site.Backend)
+	c.report("a", site.RoleBackend)
 	if _, err := c.Drain(t.Context(), &api.DrainRequest{Host: "a"}); !api.HasCode(err, api.StatusRefused) {
 		t.Errorf("a drain that no balancer would hear of: %v", err)
 	}
@@ -151,7 +151,7 @@ const maglevWeb = `services:
 
 func TestDrainPromisesNoIPVSEntriesWhereXDPStandsIn(t *testing.T) {
 	c := startLone(t, maglevWeb)
-	c.report("lb1", site.Balancer, func(r *api.Report) {
+	c.report("lb1", site.RoleBalancer, func(r *api.Report) {
 		r.Services = []api.ServiceReport{{Name: "web", Engine: site.XDP, Note: "runs on xdp"}}
 	})
 	labtest.Eventually(t, "a note that nothing protects the drain", func() bool {
@@ -161,9 +161,9 @@ func TestDrainPromisesNoIPVSEntriesWhereXDPStandsIn(t *testing.T) {
 
 func TestOnlyTheDrainThatIsHeldShowsPinnedBuckets(t *testing.T) {
 	c := startLone(t, maglevWeb)
-	c.report("a", site.Backend)
+	c.report("a", site.RoleBackend)
 	c.drain(api.DrainRequest{Host: "a"})
-	labtest.Eventually(t, "the swap", func() bool { c.report("a", site.Backend); return c.serving() == "bc" })
+	labtest.Eventually(t, "the swap", func() bool { c.report("a", site.RoleBackend); return c.serving() == "bc" })
 	c.drain(api.DrainRequest{Host: "b"})
 	if d := c.status().Drains; d[0].Pinned != 0 || d[1].Pinned == 0 || !strings.Contains(d[1].Waiting, "still takes new connections") {
 		t.Errorf("drains are %+v", d)

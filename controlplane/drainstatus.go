@@ -30,7 +30,7 @@ func (v *view) drainNotes(d *site.Drain, agents []api.AgentStatus) (notes []stri
 	}
 	if svc := s.Service(d.Service); svc != nil {
 		for _, other := range s.Sharing(svc)[1:] {
-			if !s.Overrides.Drained(d.Host, site.Balancer, other.Name) {
+			if !s.Overrides.Drained(d.Host, site.RoleBalancer, other.Name) {
 				notes = append(notes, fmt.Sprintf("routes are per address, so %s announces those that %s shares with %s until that is drained too", d.Host, svc.Name, other.Name))
 			}
 		}
@@ -70,7 +70,7 @@ const withdrawalTime = 5 * time.Second
 func announces(a *api.AgentStatus, d *site.Drain) bool {
 	// One that has just restarted announces nothing, yet routers keep its routes during a graceful restart.
 	return !a.Synced || slices.ContainsFunc(a.Services, func(svc api.ServiceReport) bool {
-		return svc.Announced && d.Covers(a.Name, site.Balancer, svc.Name)
+		return svc.Announced && d.Covers(a.Name, site.RoleBalancer, svc.Name)
 	})
 }
 

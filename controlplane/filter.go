@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"fairlead/internal/api"
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -23,7 +22,7 @@ func (c *conductor) addRule(ctx context.Context, r *api.AddRuleRequest) (site.Ru
 	if r.For != 0 {
 		rule.Expires = now.Add(r.For).UTC()
 	}
-	if err := config.CheckName(rule.Name); err != nil {
+	if err := site.CheckName(rule.Name); err != nil {
 		return rule, api.Errorf(http.StatusBadRequest, "the rule's name %.80q %v", rule.Name, err)
 	}
 	if err := rule.Check(); err != nil {

@@ -81,14 +81,14 @@ func recoverCluster(d *draft, cfg *config.Conductor, adopted *snapshot.Snapshot)
 	}
 	var recovered store.Contribution
 	for _, svc := range adopted.Services {
-		filed := slices.ContainsFunc(d.Config.Services, func(filed config.Service) bool { return filed.Name == svc.Name })
+		filed := slices.ContainsFunc(d.Config.Services, func(filed site.Service) bool { return filed.Name == svc.Name })
 		if filed || !strings.Contains(svc.Name, "/") {
 			continue
 		}
-		service := config.Service{Frontend: svc.Frontend}
+		service := site.Service{Frontend: svc.Frontend}
 		for _, b := range svc.Backends {
 			if b.Weight > 0 {
-				service.Backends = append(service.Backends, config.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
+				service.Backends = append(service.Backends, site.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
 			}
 		}
 		recovered.Services = append(recovered.Services, service)
@@ -99,7 +99,7 @@ func recoverCluster(d *draft, cfg *config.Conductor, adopted *snapshot.Snapshot)
 // clusterConductor implements kube.Conductor.
 type clusterConductor struct{ *conductor }
 
-func (c clusterConductor) Deliver(ctx context.Context, served, next []config.Service) error {
+func (c clusterConductor) Deliver(ctx context.Context, served, next []site.Service) error {
 	return c.update(ctx, func(d *draft) error {
 		if !reflect.DeepEqual(d.Contributions[kubernetesSource].Services, served) {
 			return errors.New("the conductor has adopted others meanwhile")
@@ -121,7 +121,7 @@ func (c clusterConductor) Site() kube.Site {
 	for _, name := range slices.Sorted(maps.Keys(c.roster.members)) {
 		m := c.roster.members[name]
 		live := !c.roster.silent(m, now)
-		if m.is(site.Backend) && (c.inherited > 0 || now.Sub(c.started) > rollCallTime) {
+		if m.is(site.RoleBackend) && (c.inherited > 0 || now.Sub(c.started) > rollCallTime) {
 			s.Backends[name] = live
 		}
 		switch {

@@ -59,7 +59,7 @@ func (r *roster) presume(s *snapshot.Snapshot, now time.Time) {
 	for i := range s.Services {
 		for _, b := range s.Services[i].Backends {
 			if r.members[b.Name] == nil && !r.inside {
-				r.members[b.Name] = &member{report: api.Report{Name: b.Name, Roles: []site.Role{site.Backend}}, seen: now, advanced: now, presumed: true}
+				r.members[b.Name] = &member{report: api.Report{Name: b.Name, Roles: []site.Role{site.RoleBackend}}, seen: now, advanced: now, presumed: true}
 			}
 		}
 	}
@@ -128,7 +128,7 @@ func (r *roster) redirectors(now time.Time) map[string]decide.Redirector {
 	}
 	all := map[string]decide.Redirector{}
 	for name, m := range r.members {
-		if m.is(site.Backend) {
+		if m.is(site.RoleBackend) {
 			all[name] = decide.Redirector{Silent: r.silent(m, now), Usage: m.report.Usage}
 		}
 	}

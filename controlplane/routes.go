@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
-	"fairlead/internal/config"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -82,7 +82,7 @@ func (c *conductor) offer(r *http.Request, body []byte) ([]byte, error) {
 }
 
 func (c *conductor) report(_ context.Context, report *api.Report) (api.Receipt, error) {
-	if err := config.CheckName(report.Name); err != nil {
+	if err := site.CheckName(report.Name); err != nil {
 		return api.Receipt{}, api.Errorf(http.StatusBadRequest, "the agent's name %.80q %v", report.Name, err)
 	}
 	c.mu.Lock()

@@ -7,9 +7,8 @@ import (
 	"slices"
 
 	"fairlead/controlplane/internal/store"
-	"fairlead/internal/config"
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
-	"fairlead/internal/statefile"
 )
 
 // A source adds services, backends or verdicts to those of the services file. It runs for one term, until ctx ends,
@@ -17,7 +16,7 @@ import (
 type source func(ctx context.Context, c *conductor)
 
 // accepted returns the services file in force, and a channel that is closed when another replaces it.
-func (c *conductor) accepted() (*config.Services, <-chan struct{}) {
+func (c *conductor) accepted() (*site.Spec, <-chan struct{}) {
 	v := c.current()
 	return v.state.Config, v.replaced
 }
@@ -31,7 +30,7 @@ func (c *conductor) contribute(ctx context.Context, source string, next store.Co
 }
 
 func (d *draft) contribute(source string, next store.Contribution) {
-	if old, known := d.Contributions[source]; known && statefile.Same(old, next) {
+	if old, known := d.Contributions[source]; known && envelope.Same(old, next) {
 		return
 	}
 	all := map[string]store.Contribution{}
@@ -41,7 +40,7 @@ func (d *draft) contribute(source string, next store.Contribution) {
 }
 
 // judge replaces a source's verdicts on backends. The caller must not change the map afterwards.
-func (c *conductor) judge(source string, verdicts map[site.Membership]site.Health) {
+func (c *conductor) judge(source string, verdicts map[site.Membership]site.Verdict) {
 	c.mu.Lock()
 	c.verdicts[source] = verdicts
 	c.mu.Unlock()
@@ -49,7 +48,7 @@ func (c *conductor) judge(source string, verdicts map[site.Membership]site.Healt
 }
 
 // merge returns the site's whole configuration. The file wins a name or a port that a source also uses.
-func merge(file *config.Services, contributions map[string]store.Contribution) *config.Services {
+func merge(file *site.Spec, contributions map[string]store.Contribution) *site.Spec {
 	if len(contributions) == 0 {
 		return file
 	}
@@ -77,7 +76,7 @@ func merge(file *config.Services, contributions map[string]store.Contribution) *
 }
 
 // unclaimedPorts returns those of a source's service that the file does not have on any of its addresses.
-func unclaimedPorts(file *config.Services, f *site.Frontend) []site.PortRange {
+func unclaimedPorts(file *site.Spec, f *site.Frontend) []site.PortRange {
 	ports := f.Ports
 	for i := range file.Services {
 		filed := &file.Services[i]

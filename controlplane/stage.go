@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"fairlead/internal/api"
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -40,7 +39,7 @@ func (c *conductor) stage(ctx context.Context, r *api.StageRequest) (result api.
 }
 
 // canaries returns the balancers that announce the service at the requested stage, if that is canary.
-func canaries(r *api.StageRequest, svc *snapshot.Service, cfg *config.Services, agents []api.AgentStatus) ([]string, error) {
+func canaries(r *api.StageRequest, svc *snapshot.Service, cfg *site.Spec, agents []api.AgentStatus) ([]string, error) {
 	switch {
 	case r.Stage != site.Standby && r.Stage != site.Canary && r.Stage != site.Live:
 		return nil, api.Errorf(http.StatusBadRequest, "stage %.80q is not standby, canary or live", r.Stage)
@@ -55,7 +54,7 @@ func canaries(r *api.StageRequest, svc *snapshot.Service, cfg *config.Services, 
 		}
 	}
 	choices := [][]string{r.Canary, svc.Canary}
-	if i := slices.IndexFunc(cfg.Services, func(filed config.Service) bool { return filed.Name == svc.Name }); i >= 0 {
+	if i := slices.IndexFunc(cfg.Services, func(filed site.Service) bool { return filed.Name == svc.Name }); i >= 0 {
 		choices = append(choices, cfg.Services[i].Canary)
 	}
 	if i := slices.IndexFunc(choices, func(names []string) bool { return len(names) > 0 }); i >= 0 {

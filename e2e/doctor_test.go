@@ -128,8 +128,8 @@ func TestDoctorExaminesAHostBeforeItsAgentStarts(t *testing.T) {
 func TestGuestDoctorExaminesAnIPVSBalancer(t *testing.T) {
 	guest.Need(t)
 	s := newSite(t, lab.Options{Fairlead: confined(t, programPath(t), t.TempDir()), Standalone: true})
-	lb := s.add(lab.HostSpec{Name: "lb1", Roles: []site.Role{site.Balancer}, Keys: lab.Keys{"iptables": "legacy", "addresses": ""}})
-	stock := s.add(lab.HostSpec{Name: "a", Roles: []site.Role{site.Backend}, Stock: true})
+	lb := s.add(lab.HostSpec{Name: "lb1", Roles: []site.Role{site.RoleBalancer}, Keys: lab.Keys{"iptables": "legacy", "addresses": ""}})
+	stock := s.add(lab.HostSpec{Name: "a", Roles: []site.Role{site.RoleBackend}, Stock: true})
 	s.start(lab.Service{Name: "web", Engine: site.IPVS})
 	s.sample(2)
 

@@ -21,7 +21,7 @@ func BenchmarkGuestEmulatedXDPBesideIPVS(b *testing.B) {
 	s := newSite(b, emulated("10m"))
 	sink, balancers := s.addSink(), map[site.Engine]*lab.Host{}
 	for _, engine := range []site.Engine{site.IPVS, site.XDP} {
-		balancers[engine] = s.add(lab.HostSpec{Name: string(engine), Roles: []site.Role{site.Balancer}, Engines: []site.Engine{engine}})
+		balancers[engine] = s.add(lab.HostSpec{Name: string(engine), Roles: []site.Role{site.RoleBalancer}, Engines: []site.Engine{engine}})
 	}
 	s.start(lab.Service{Name: "udp", Protocol: site.UDP, Ports: []uint16{port}, Keys: lab.Keys{"backends": sinkBackends(1, 50)}})
 	// Nobody reads these, so the sink drops packets without an answer.

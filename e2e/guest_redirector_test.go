@@ -32,7 +32,7 @@ func (s *testSite) awaitHandOver(balancers ...*lab.Host) {
 func TestGuestSecondHopBehindIPVS(t *testing.T) {
 	guest.Need(t)
 	s := newSite(t, emulated("10m"))
-	onlyIPVS, hybrid := []site.Engine{site.IPVS}, []site.Role{site.Balancer, site.Backend}
+	onlyIPVS, hybrid := []site.Engine{site.IPVS}, []site.Role{site.RoleBalancer, site.RoleBackend}
 	lb := s.add(lab.HostSpec{Name: "lb", Roles: hybrid[:1], Engines: onlyIPVS})
 	hosts := []*lab.Host{
 		s.add(lab.HostSpec{Name: "h4", Roles: hybrid, Engines: onlyIPVS}),
@@ -90,7 +90,7 @@ func TestGuestSecondHopBehindIPVS(t *testing.T) {
 func TestGuestOneHostOnIPVSPassesItsOwnHealthCheck(t *testing.T) {
 	guest.Need(t)
 	s := newSite(t, lab.Options{Standalone: true})
-	solo := s.add(lab.HostSpec{Name: "solo", Roles: []site.Role{site.Balancer, site.Backend}, Engines: []site.Engine{site.IPVS}})
+	solo := s.add(lab.HostSpec{Name: "solo", Roles: []site.Role{site.RoleBalancer, site.RoleBackend}, Engines: []site.Engine{site.IPVS}})
 	s.start(lab.Service{Name: "web", Engine: site.IPVS, Keys: lab.Keys{"health": patientHealth}})
 	s.await(func() error {
 		if b := s.status().Services[0].Backends[0]; b.Health != site.Up {

@@ -76,9 +76,9 @@ func TestGuestStockBackends(t *testing.T) {
 	s := stockSite{testSite: newSite(t, emulated("1m"))}
 	s.both, s.sink = s.addBalancers("both")[0], s.addSink()
 	s.both.Keys = lab.Keys{"repair_interval": "5s"} // each pass counts IPVS's entries
-	s.xdp = s.add(lab.HostSpec{Name: "xdp", Roles: []site.Role{site.Balancer}, Engines: []site.Engine{site.XDP}})
+	s.xdp = s.add(lab.HostSpec{Name: "xdp", Roles: []site.Role{site.RoleBalancer}, Engines: []site.Engine{site.XDP}})
 	for _, name := range []string{"a", "b"} {
-		s.exec(s.add(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}, Stock: true}), "sh", "-ec", strictFirewall)
+		s.exec(s.add(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBackend}, Stock: true}), "sh", "-ec", strictFirewall)
 	}
 	s.web = lab.Service{Name: "web", Engine: site.IPVS, Keys: lab.Keys{"backends": mixedBackends(s.Backends()...), "health": patientHealth}}
 	s.dns = lab.Service{

@@ -118,13 +118,13 @@ func (s *testSite) addAll(names []string, roles ...site.Role) (hosts []*lab.Host
 
 func (s *testSite) addBalancers(names ...string) []*lab.Host {
 	s.t.Helper()
-	return s.addAll(names, site.Balancer)
+	return s.addAll(names, site.RoleBalancer)
 }
 
 // addBackends adds backends that run the agent.
 func (s *testSite) addBackends(names ...string) []*lab.Host {
 	s.t.Helper()
-	return s.addAll(names, site.Backend)
+	return s.addAll(names, site.RoleBackend)
 }
 
 // start writes the services file, starts every daemon, and waits until the site serves with every backend that has

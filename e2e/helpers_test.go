@@ -59,7 +59,7 @@ func (s *testSite) writeFile(name, text string) string {
 // addHybrids adds hosts that are balancer and backend at once.
 func (s *testSite) addHybrids(names ...string) []*lab.Host {
 	s.t.Helper()
-	return s.addAll(names, site.Balancer, site.Backend)
+	return s.addAll(names, site.RoleBalancer, site.RoleBackend)
 }
 
 func (s *testSite) watchRoutes() *testlab.RouteWatch {

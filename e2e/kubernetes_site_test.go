@@ -49,7 +49,7 @@ func (s *kubeSite) on(t testing.TB) *kubeSite { return &kubeSite{s.testSite.on(t
 func (s *kubeSite) addNode(name, proxyMode string) *lab.Host {
 	s.t.Helper()
 	h := s.add(lab.HostSpec{
-		Name: name, Roles: []site.Role{site.Balancer, site.Backend}, Engines: []site.Engine{site.XDP},
+		Name: name, Roles: []site.Role{site.RoleBalancer, site.RoleBackend}, Engines: []site.Engine{site.XDP},
 		BGP: lab.Keys{"peers": "[{address: 198.51.100.65, asn: 65000, nodes: {zone: a}}, {address: 198.51.100.129, asn: 65000, nodes: {zone: [b, c]}}]"},
 	})
 	h.Server.Stop()

@@ -121,7 +121,7 @@ func drainFlags(cmd *cobra.Command) *api.DrainRequest {
 
 func completeDrain(r *api.DrainRequest, host string, connect func() (*api.Client, error)) (*api.Client, error) {
 	r.Host, r.Role = host, site.Role(strings.ToLower(string(r.Role)))
-	if r.Role != "" && r.Role != site.Balancer && r.Role != site.Backend {
+	if r.Role != "" && r.Role != site.RoleBalancer && r.Role != site.RoleBackend {
 		return nil, usagef("--role %q is neither balancer nor backend", r.Role)
 	}
 	return connect()

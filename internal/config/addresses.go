@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"fairlead/internal/table"
+	"fairlead/internal/site"
 )
 
 // reserved is a range that some addresses must stay out of.
@@ -28,8 +28,8 @@ var (
 		{netip.MustParsePrefix("255.255.255.255/32"), "the broadcast address"},
 	}
 	notRoutable = append([]reserved{
-		{table.AliasRange4, "reserved for the aliases of backends"},
-		{table.AliasRange6, "reserved for the aliases of backends"},
+		{site.AliasRange4, "reserved for the aliases of backends"},
+		{site.AliasRange6, "reserved for the aliases of backends"},
 		{netip.MustParsePrefix("fe80::/10"), "link-local"},
 	}, notUnicast...)
 
@@ -143,7 +143,7 @@ func checkHost(host string) error {
 	if _, err := netip.ParseAddr(host); err == nil || host == "" {
 		return nil
 	}
-	if dottedDigits.MatchString(host) || strings.ContainsAny(host, ":/") || CheckName(host) != nil {
+	if dottedDigits.MatchString(host) || strings.ContainsAny(host, ":/") || site.CheckName(host) != nil {
 		return errors.New("has a host that is neither an IP address nor a name")
 	}
 	return nil

@@ -21,7 +21,7 @@ func advise(d *decoder, s *siteDraft, at place) {
 	if slices.ContainsFunc(s.Tunnel.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
 		d.warnf(place{at.get("tunnel")}.of("sources"), "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
 	}
-	aliases, usedGroups := table.Aliases(backendAddresses(&s.Services)), map[string]bool{}
+	aliases, usedGroups := table.Aliases(backendAddresses(&s.Spec)), map[string]bool{}
 	weighed := map[string]bool{}
 	for i := range s.services {
 		service := &s.services[i]
@@ -95,7 +95,7 @@ func adviseWeights(d *decoder, label string, backends []backendDraft, aliases ma
 }
 
 // backendAddresses returns each backend of the site's services once.
-func backendAddresses(s *Services) []netip.Addr {
+func backendAddresses(s *site.Spec) []netip.Addr {
 	addresses := map[netip.Addr]bool{}
 	for _, service := range s.Services {
 		for _, b := range service.Backends {

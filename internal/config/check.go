@@ -61,7 +61,7 @@ func Check(path string, options CheckOptions) Report {
 		report.checkServices(d, root)
 	case KindAgent:
 		if agent, err := decode(d, root, KindAgent, agentFile); err == nil {
-			d.insideBalancer = slices.Contains(agent.Roles, site.Balancer)
+			d.insideBalancer = slices.Contains(agent.Roles, site.RoleBalancer)
 		}
 	case KindConductor:
 		_, _ = decode(d, root, KindConductor, conductorFile)

@@ -78,7 +78,7 @@ func TestAgentDefaults(t *testing.T) {
 	}
 	host, _ := os.Hostname()
 	want := &Agent{
-		Name: host, Roles: []site.Role{site.Balancer}, Interfaces: []string{"eth0"}, State: "/var/lib/fairlead",
+		Name: host, Roles: []site.Role{site.RoleBalancer}, Interfaces: []string{"eth0"}, State: "/var/lib/fairlead",
 		Conductor: "http://198.51.100.1:7470", Token: "s3cret", SyncTimeout: 30 * time.Second,
 		Engines: []site.Engine{site.IPVS, site.XDP}, Iptables: "auto", XDPMode: "auto", RepairInterval: 5 * time.Second, Linger: 2 * time.Second,
 		Grace: 5 * time.Second, SecondHop: true,
@@ -104,7 +104,7 @@ func TestAgentWithEveryKey(t *testing.T) {
 	}
 	v4, v6, pem := netip.MustParseAddr("198.51.100.2"), netip.MustParseAddr("2001:db8::2"), filepath.Join(dir, "any.pem")
 	want := &Agent{
-		Name: "lb-7", Roles: []site.Role{site.Balancer, site.Backend}, Interfaces: []string{"eth1", "bond0.100"},
+		Name: "lb-7", Roles: []site.Role{site.RoleBalancer, site.RoleBackend}, Interfaces: []string{"eth1", "bond0.100"},
 		Addresses: []netip.Addr{v4, v6}, State: dir + "/state/${RACK}",
 		Conductor: "https://conductor.example:7470", Token: "s3cret", TLS: ClientTLS{CA: pem, Cert: pem, Key: pem}, SyncTimeout: 90 * time.Second,
 		Engines: []site.Engine{site.XDP}, Iptables: "nft", XDPMode: "generic", RepairInterval: 500 * time.Millisecond, Grace: time.Second,

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"unicode"
 
+	"fairlead/internal/site"
+
 	"github.com/google/go-cmp/cmp"
 )
 
@@ -42,7 +44,7 @@ func FuzzServices(f *testing.F) {
 		}
 		// What is accepted must survive being stored.
 		stored, err := json.Marshal(got)
-		var again Services
+		var again site.Spec
 		if err := errors.Join(err, json.Unmarshal(stored, &again)); err != nil {
 			t.Fatal(err)
 		}
@@ -80,7 +82,7 @@ func FuzzAgent(f *testing.F) {
 	f.Add([]byte(plainAgent))
 	f.Add([]byte(fullAgent))
 	fuzzDaemon(f, KindAgent, agentFile, badAgents, func(a *Agent) bool {
-		return CheckName(a.Name) == nil && len(a.Interfaces) > 0 && (a.Conductor == "") != (a.Services == "") &&
+		return site.CheckName(a.Name) == nil && len(a.Interfaces) > 0 && (a.Conductor == "") != (a.Services == "") &&
 			(a.BGP == nil || a.BGP.ASN != 0 && len(a.BGP.Peers) > 0 && 0 < a.BGP.Keepalive && a.BGP.Keepalive < a.BGP.HoldTime)
 	})
 }

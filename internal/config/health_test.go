@@ -10,7 +10,7 @@ import (
 	"fairlead/internal/site"
 )
 
-func firstService(t *testing.T, text string) Service {
+func firstService(t *testing.T, text string) site.Service {
 	t.Helper()
 	got, err := ParseServices("s.yaml", []byte(text))
 	if err != nil {
@@ -20,26 +20,26 @@ func firstService(t *testing.T, text string) Service {
 }
 
 func TestHealthChecksAreFilledIn(t *testing.T) {
-	timed := func(h Health) *Health {
+	timed := func(h site.HealthCheck) *site.HealthCheck {
 		h.Interval, h.Timeout, h.Rise, h.Fall = 2*time.Second, time.Second, 2, 3
 		return &h
 	}
 	const udp = "\n    protocol: udp"
-	for text, want := range map[string]*Health{
+	for text, want := range map[string]*site.HealthCheck{
 		"None":                       nil,
 		"off":                        nil,
-		"{}":                         timed(Health{Probe: ProbeTCP, Port: 80}),
-		"tcp" + udp:                  timed(Health{Probe: ProbeTCP, Port: 80}),
-		"{port: 22}" + udp:           timed(Health{Probe: ProbeTCP, Port: 22}),
-		"HTTP":                       timed(Health{Probe: ProbeHTTP, Port: 80, Path: "/"}),
-		"{dns: example.com.}" + udp:  timed(Health{Probe: ProbeDNS, Port: 80, Query: "example.com."}),
-		"{tunnel: true}":             timed(Health{Probe: ProbeTCP, Port: 80, Tunnel: true}),
-		"{tunnel: true}" + udp:       timed(Health{Tunnel: true}),
-		"{tunnel: true, tcp: false}": timed(Health{Tunnel: true}),
-		"{https: '/up?a=b', host: 'a.example:8443', status: 204, body: all well, port: 8443}": timed(Health{
-			Probe: ProbeHTTPS, Port: 8443, Path: "/up?a=b", Host: "a.example:8443", Status: 204, Body: "all well",
+		"{}":                         timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 80}),
+		"tcp" + udp:                  timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 80}),
+		"{port: 22}" + udp:           timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 22}),
+		"HTTP":                       timed(site.HealthCheck{Probe: site.ProbeHTTP, Port: 80, Path: "/"}),
+		"{dns: example.com.}" + udp:  timed(site.HealthCheck{Probe: site.ProbeDNS, Port: 80, Query: "example.com."}),
+		"{tunnel: true}":             timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 80, Tunnel: true}),
+		"{tunnel: true}" + udp:       timed(site.HealthCheck{Tunnel: true}),
+		"{tunnel: true, tcp: false}": timed(site.HealthCheck{Tunnel: true}),
+		"{https: '/up?a=b', host: 'a.example:8443', status: 204, body: all well, port: 8443}": timed(site.HealthCheck{
+			Probe: site.ProbeHTTPS, Port: 8443, Path: "/up?a=b", Host: "a.example:8443", Status: 204, Body: "all well",
 		}),
-		"{interval: 200ms, rise: 1, fall: 5}": {Probe: ProbeTCP, Port: 80, Interval: 200 * time.Millisecond, Timeout: 200 * time.Millisecond, Rise: 1, Fall: 5},
+		"{interval: 200ms, rise: 1, fall: 5}": {Probe: site.ProbeTCP, Port: 80, Interval: 200 * time.Millisecond, Timeout: 200 * time.Millisecond, Rise: 1, Fall: 5},
 	} {
 		if diff := cmp.Diff(want, firstService(t, with("health: "+text)).Health); diff != "" {
 			t.Errorf("%s: %s", text, diff)

@@ -29,12 +29,6 @@ type Consul struct {
 	CatalogGrace time.Duration
 }
 
-// CatalogQuery picks a service's backends from Consul's catalog.
-type CatalogQuery struct {
-	Service string `json:"service"`
-	Tag     string `json:"tag,omitempty"`
-}
-
 var consulKeys = []key[Consul]{
 	field("address", scalar(textShape, ParseConsulAddress), func(c *Consul) *string { return &c.Address },
 		"the URL of a Consul agent").must(),
@@ -83,14 +77,14 @@ func ParseConsulAddress(text string) (string, error) {
 // ParseConsulPrefix drops the slashes around a prefix. The error continues a sentence that starts with the text.
 func ParseConsulPrefix(text string) (string, error) {
 	text = strings.Trim(text, "/")
-	return text, CheckName(text)
+	return text, site.CheckName(text)
 }
 
-var catalogQueryKind = object[CatalogQuery]{
+var catalogQueryKind = object[site.CatalogQuery]{
 	short: "service",
-	keys: []key[CatalogQuery]{
-		field("service", nameKind, func(q *CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").must(),
-		field("tag", scalar(textShape, parseNonEmpty), func(q *CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
+	keys: []key[site.CatalogQuery]{
+		field("service", nameKind, func(q *site.CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").must(),
+		field("tag", scalar(textShape, parseNonEmpty), func(q *site.CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
 	},
 }.kind()
 

@@ -18,7 +18,7 @@ var agentFile = object[Agent]{
 	keys: []key[Agent]{
 		field("name", nameKind, func(a *Agent) *string { return &a.Name },
 			"the host's site-wide name; by default its host name"),
-		field("roles", distinct(some("role", choice([]site.Role{site.Balancer, site.Backend}))), func(a *Agent) *[]site.Role { return &a.Roles },
+		field("roles", distinct(some("role", choice([]site.Role{site.RoleBalancer, site.RoleBackend}))), func(a *Agent) *[]site.Role { return &a.Roles },
 			"the jobs that the host does").or("balancer"),
 		field("interfaces", distinct(some("interface", scalar(textShape, parseInterface))), func(a *Agent) *[]string { return &a.Interfaces },
 			"the network interfaces that packets arrive on").must(),
@@ -96,7 +96,7 @@ func agentRules(d *decoder, a *Agent, at place) {
 	if !at.has("name") && !d.otherHost {
 		var err error
 		if a.Name, err = os.Hostname(); err == nil {
-			err = CheckName(a.Name)
+			err = site.CheckName(a.Name)
 		}
 		if err != nil {
 			d.errorf(at.line, `the host name %s %v; set "name"`, quote(a.Name), err)
@@ -114,7 +114,7 @@ func agentRules(d *decoder, a *Agent, at place) {
 	case (strings.Contains(a.Conductor, "://") || at.has("consul")) && !at.has("token_file") && (!at.has("tls") || at.get("tls").get("cert") == nil):
 		d.warnf(max(at.of("conductor"), at.of("consul")), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
 	}
-	if at.has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.Balancer) {
+	if at.has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.RoleBalancer) {
 		d.warnf(at.of("bgp"), `only a balancer announces VIPs; add that role, or remove "bgp"`)
 	}
 }

@@ -18,7 +18,7 @@ const (
 
 // healthDraft is the key "health" before the service's protocol and ports have filled it in.
 type healthDraft struct {
-	Health
+	site.HealthCheck
 	none, tcp bool
 	at        place
 }
@@ -44,7 +44,7 @@ var healthKeys = object[healthDraft]{
 		field("body", scalar(textShape, parseBody), func(h *healthDraft) *string { return &h.Body },
 			"text that the response must contain"),
 		field("interval", duration(10*time.Millisecond, time.Hour), func(h *healthDraft) *time.Duration { return &h.Interval },
-			"the time between checks").or(DefaultHealthInterval.String()),
+			"the time between checks").or(site.DefaultHealthInterval.String()),
 		field("timeout", duration(time.Millisecond, time.Hour), func(h *healthDraft) *time.Duration { return &h.Timeout },
 			"how long a check may take; by default 1s, or the interval if that is shorter"),
 		field("rise", count(1, 100), func(h *healthDraft) *int { return &h.Rise },
@@ -83,9 +83,9 @@ var healthKind = kind[healthDraft]{
 
 func healthRules(d *decoder, h *healthDraft, at place) {
 	h.at = at
-	for _, probe := range []Probe{ProbeHTTP, ProbeHTTPS, ProbeDNS, ProbeTCP} {
+	for _, probe := range []site.Probe{site.ProbeHTTP, site.ProbeHTTPS, site.ProbeDNS, site.ProbeTCP} {
 		switch {
-		case !at.has(string(probe)), probe == ProbeTCP && !h.tcp:
+		case !at.has(string(probe)), probe == site.ProbeTCP && !h.tcp:
 		case h.Probe != "":
 			d.errorf(at.of(string(probe)), "%q and %q are both set; keep one", h.Probe, probe)
 		default:
@@ -106,12 +106,12 @@ func healthRules(d *decoder, h *healthDraft, at place) {
 }
 
 // finish returns the checks of a service, or nil for none.
-func (h *healthDraft) finish(d *decoder, s *site.Frontend, written bool) *Health {
+func (h *healthDraft) finish(d *decoder, s *site.Frontend, written bool) *site.HealthCheck {
 	if h.none || len(s.Ports) == 0 || s.Protocol == "" {
 		return nil
 	}
 	if h.Probe == "" && !h.at.has("tcp") && (s.Protocol == site.TCP || h.Port != 0) {
-		h.Probe = ProbeTCP
+		h.Probe = site.ProbeTCP
 	}
 	switch {
 	case h.Probe == "" && !h.Tunnel:
@@ -124,7 +124,7 @@ func (h *healthDraft) finish(d *decoder, s *site.Frontend, written bool) *Health
 	case h.Probe != "" && h.Port == 0:
 		h.Port = s.Ports[0].First
 	}
-	result := h.Health // A copy lets the tree go.
+	result := h.HealthCheck // A copy lets the tree go.
 	return &result
 }
 

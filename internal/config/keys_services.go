@@ -6,18 +6,17 @@ import (
 	"time"
 
 	"fairlead/internal/site"
-	"fairlead/internal/snapshot"
 )
 
 // The drafts are results with the lines that site-wide rules need for their messages.
 type (
 	siteDraft struct {
-		Services
+		site.Spec
 		groups   map[string]located[[]backendDraft]
 		services []serviceDraft
 	}
 	serviceDraft struct {
-		Service
+		site.Service
 		at       place
 		vips     []located[netip.Prefix]
 		ports    []located[site.PortRange]
@@ -25,7 +24,7 @@ type (
 		health   healthDraft
 	}
 	backendDraft struct {
-		Backend
+		site.Backend
 		line  int
 		drain bool
 	}
@@ -115,7 +114,7 @@ var serviceKind = keepFlawed(object[serviceDraft]{
 			"the servers"),
 		field("group", nameKind, func(s *serviceDraft) *string { return &s.Group },
 			"the group whose backends the service uses"),
-		field("consul", catalogQueryKind, func(s *serviceDraft) *CatalogQuery { return &s.Consul },
+		field("consul", catalogQueryKind, func(s *serviceDraft) *site.CatalogQuery { return &s.Consul },
 			"the service in Consul's catalog whose instances are the backends"),
 	},
 	rules: serviceRules,
@@ -129,7 +128,7 @@ func keepFlawed(k kind[serviceDraft]) kind[serviceDraft] {
 	}}
 }
 
-var bucketsKind = refine(count(1, snapshot.MaxBuckets), func(d *decoder, name string, line, n int) (int, bool) {
+var bucketsKind = refine(count(1, site.MaxBuckets), func(d *decoder, name string, line, n int) (int, bool) {
 	if n&(n-1) != 0 {
 		above := 1 << bits.Len(uint(n))
 		d.errorf(line, "%s %d is not a power of two; use %d or %d", name, n, above/2, above)

@@ -3,17 +3,19 @@ package config
 import (
 	"os"
 	"path/filepath"
+
+	"fairlead/internal/site"
 )
 
 // LoadServices reads a services file. As with every loader here, its error is an *Error.
-func LoadServices(path string) (*Services, error) {
+func LoadServices(path string) (*site.Spec, error) {
 	d := newDecoder(path)
 	return d.services(d.open())
 }
 
 // ParseServices reads a services file from memory, and touches neither files nor the environment.
 // Messages call the file by name.
-func ParseServices(name string, data []byte) (*Services, error) {
+func ParseServices(name string, data []byte) (*site.Spec, error) {
 	d := &decoder{findings: findings{file: name}}
 	return d.services(d.parse(data))
 }
@@ -49,13 +51,13 @@ func (d *decoder) open() *node {
 	return d.parse(data)
 }
 
-func (d *decoder) services(root *node) (*Services, error) {
+func (d *decoder) services(root *node) (*site.Spec, error) {
 	d.lookupEnv = nil
 	draft, err := decode(d, root, KindServices, servicesFile)
 	if err != nil {
 		return nil, err
 	}
-	result := draft.Services // A copy lets the tree go.
+	result := draft.Spec // A copy lets the tree go.
 	return &result, nil
 }
 

@@ -23,7 +23,7 @@ func siteRules(d *decoder, s *siteDraft, at place) {
 		leave()
 	}
 	names, memberships, matches, buckets := map[string]int{}, 0, 0, 0
-	s.Services.Services = make([]Service, 0, len(s.services))
+	s.Services = make([]site.Service, 0, len(s.services))
 	for i := range s.services {
 		service := &s.services[i]
 		leave := d.enter(service.label())
@@ -46,7 +46,7 @@ func siteRules(d *decoder, s *siteDraft, at place) {
 			d.errorf(service.at.line, `the adaptive services up to here have more than %d buckets in all; lower "buckets", or use maglev for some`, maxBuckets)
 			return
 		}
-		s.Services.Services = append(s.Services.Services, service.Service)
+		s.Services = append(s.Services, service.Service)
 	}
 	checkOverlaps(d, s.services)
 	checkStages(d, s.services)
@@ -85,7 +85,7 @@ func (s *siteDraft) fillBackends(d *decoder, service *serviceDraft, groupNames [
 	case len(backends) > table.MaglevSize:
 		d.errorf(service.at.line, "it has %d backends, and a maglev table has only %d buckets; split the service", len(backends), table.MaglevSize)
 	}
-	service.Backends = make([]Backend, len(backends))
+	service.Backends = make([]site.Backend, len(backends))
 	for i, b := range backends {
 		service.Backends[i] = b.Backend
 	}

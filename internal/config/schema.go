@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"fairlead/internal/site"
 )
 
 // decoder reads one file's tree.
@@ -352,7 +354,7 @@ func named[T any](noun string, entry kind[T]) kind[map[string]located[T]] {
 		}
 		out, allOK := map[string]located[T]{}, true
 		for _, p := range n.pairs {
-			if err := CheckName(p.key); err != nil {
+			if err := site.CheckName(p.key); err != nil {
 				d.errorf(p.line, "%s name %s %v", noun, quote(p.key), err)
 				allOK = false
 			}

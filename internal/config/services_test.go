@@ -90,18 +90,18 @@ var sameServices = map[string]string{
 }
 
 func TestServicesReadTheSameHoweverSaved(t *testing.T) {
-	want := &Services{
+	want := &site.Spec{
 		Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()},
-		Services: []Service{{
+		Services: []site.Service{{
 			Frontend: site.Frontend{
 				Name:      "web",
 				Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.10/32"), netip.MustParsePrefix("2001:db8::/128")},
 				Protocol:  site.TCP, Ports: []site.PortRange{{First: 80, Last: 80}, {First: 8000, Last: 8099}},
 				Engine: site.IPVS, Table: site.Maglev, Encap: site.FOU, Hash: site.HashFlow, Stage: site.Live, WhenDown: site.Keep,
 			},
-			Health:        &Health{Probe: ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3},
-			DrainDeadline: DefaultDrainDeadline,
-			Backends: []Backend{
+			Health:        &site.HealthCheck{Probe: site.ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3},
+			DrainDeadline: site.DefaultDrainDeadline,
+			Backends: []site.Backend{
 				{Name: "a", Address: netip.MustParseAddr("198.51.100.11"), Weight: 10},
 				{Name: "198.51.100.12", Address: netip.MustParseAddr("198.51.100.12")},
 			},
@@ -128,17 +128,17 @@ services: {name: default/dns, addresses: 192.0.2.0/28, ports: 53, protocol: udp,
 	if err != nil {
 		t.Fatal(err)
 	}
-	want := &Services{
+	want := &site.Spec{
 		Tunnel: site.Tunnel{Sources: []netip.Prefix{netip.MustParsePrefix("198.51.100.0/24")}, Ports: site.TunnelPorts{FOU4: 5555, FOU6: 5556, GUE: 6080}},
-		Services: []Service{{
+		Services: []site.Service{{
 			Frontend: site.Frontend{
 				Name: "default/dns", Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/28")},
 				Protocol: site.UDP, UDP: site.Connected, Ports: []site.PortRange{{First: 53, Last: 53}},
 				Engine: site.XDP, Table: site.Maglev, Encap: site.FOU, Hash: site.HashSource, Stage: site.Live, WhenDown: site.Keep,
 			},
-			DrainDeadline: DefaultDrainDeadline,
+			DrainDeadline: site.DefaultDrainDeadline,
 			Group:         "edge",
-			Backends:      []Backend{{Name: "2001:db8::1", Address: netip.MustParseAddr("2001:db8::1"), Weight: 1}},
+			Backends:      []site.Backend{{Name: "2001:db8::1", Address: netip.MustParseAddr("2001:db8::1"), Weight: 1}},
 		}},
 	}
 	if diff := cmp.Diff(want, got, compareAddresses); diff != "" {

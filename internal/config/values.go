@@ -16,31 +16,12 @@ import (
 var (
 	textShape = shape{scalar: "string"}
 
-	nameKind      = scalar(textShape, func(text string) (string, error) { return text, CheckName(text) })
+	nameKind      = scalar(textShape, func(text string) (string, error) { return text, site.CheckName(text) })
 	boolKind      = scalar(shape{scalar: "boolean"}, parseBool)
 	portKind      = integer[uint16](1, math.MaxUint16)
 	portRangeKind = scalar(textShape, parsePortRange)
 	engineKind    = choice([]site.Engine{site.IPVS, site.XDP})
 )
-
-// CheckName says why name cannot be that of a service, backend, group or host. The error continues a sentence
-// that starts with the name. IP addresses, host names and namespace/name all pass.
-func CheckName(name string) error {
-	switch {
-	case name == "":
-		return errors.New("is empty")
-	case len(name) > maxNameLength:
-		return fmt.Errorf("is longer than %d characters", maxNameLength)
-	case strings.ContainsFunc(name, func(r rune) bool { return !isAlphanumeric(r) && !strings.ContainsRune("._:/-", r) }):
-		return errors.New("may hold only ASCII letters, digits and . _ : / -")
-	}
-	for part := range strings.SplitSeq(name, "/") {
-		if part == "" || strings.ContainsAny(part[:1], ".-") {
-			return errors.New(`may not start with ".", "-" or "/", have one of them after a "/", or end in "/"`)
-		}
-	}
-	return nil
-}
 
 func isAlphanumeric(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9'

@@ -115,7 +115,7 @@ func TestDocumentedPoliciesAreEnoughOverTLS(t *testing.T) {
 	if _, err := secure.Status(t.Context()); !strings.Contains(fmt.Sprint(err), "set up for TLS") {
 		t.Errorf("a client with certificates should refuse a conductor without TLS; got %v", err)
 	}
-	if instances, err := conductor.NewWatcher(config.CatalogQuery{Service: "consul"}).Next(t.Context()); len(instances) != 1 {
+	if instances, err := conductor.NewWatcher(site.CatalogQuery{Service: "consul"}).Next(t.Context()); len(instances) != 1 {
 		t.Errorf("the conductor finds %v, %v in the catalog", instances, err)
 	}
 

@@ -5,9 +5,9 @@ import (
 	"context"
 	"strings"
 
-	capi "github.com/hashicorp/consul/api"
+	"fairlead/internal/site"
 
-	"fairlead/internal/config"
+	capi "github.com/hashicorp/consul/api"
 )
 
 // Instance is a registration in the catalog.
@@ -40,12 +40,12 @@ const agentCheck = "serfHealth"
 // Watcher follows the instances of one service. It is for one goroutine.
 type Watcher struct {
 	client *Client
-	query  config.CatalogQuery
+	query  site.CatalogQuery
 	at     *cursor
 }
 
 // NewWatcher returns a watcher that has read nothing yet.
-func (c *Client) NewWatcher(query config.CatalogQuery) *Watcher {
+func (c *Client) NewWatcher(query site.CatalogQuery) *Watcher {
 	return &Watcher{client: c, query: query, at: newCursor()}
 }
 

@@ -6,15 +6,15 @@ import (
 
 	capi "github.com/hashicorp/consul/api"
 
-	"fairlead/internal/config"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 )
 
 func TestWatcherReadsWeightsHealthAndMaintenance(t *testing.T) {
 	t.Parallel()
 	server := startServer(t)
 	client, _ := connect(t, server)
-	agent, watcher := server.API.Agent(), client.NewWatcher(config.CatalogQuery{Service: "web", Tag: "edge"})
+	agent, watcher := server.API.Agent(), client.NewWatcher(site.CatalogQuery{Service: "web", Tag: "edge"})
 	await := func(want ...Instance) {
 		t.Helper()
 		labtest.Eventually(t, "the catalog's news", func() bool {

@@ -12,8 +12,8 @@ import (
 	"io"
 	"slices"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 // Chunks average 24 KiB before compression.
@@ -34,7 +34,7 @@ type manifest struct {
 	State []string `json:"state"`
 }
 
-var manifestFormat = statefile.Format[manifest]{Kind: "manifest", Version: 1}
+var manifestFormat = envelope.Format[manifest]{Kind: "manifest", Version: 1}
 
 func (m *manifest) names() []string { return slices.Concat(m.Snapshot, m.State) }
 
@@ -95,7 +95,7 @@ func pack(chunk []byte) []byte {
 func unpack(name string, packed []byte) ([]byte, error) {
 	chunk, err := io.ReadAll(io.LimitReader(flate.NewReader(bytes.NewReader(packed)), maxChunk+1))
 	if err != nil || chunkName(chunk) != name {
-		return nil, fmt.Errorf("chunk %q is %w", name, statefile.ErrDamaged)
+		return nil, fmt.Errorf("chunk %q is %w", name, envelope.ErrDamaged)
 	}
 	return chunk, nil
 }

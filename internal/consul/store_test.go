@@ -17,9 +17,9 @@ import (
 	capi "github.com/hashicorp/consul/api"
 
 	"fairlead/internal/consul/consultest"
+	"fairlead/internal/envelope"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 func wantError(t *testing.T, got, want error) {
@@ -256,7 +256,7 @@ func testEmptyAnswers(t *testing.T, server *consultest.Agent) {
 		if s, err := reader.Snapshot(t.Context(), have, true); err == nil {
 			t.Fatalf("the reader got %+v", s)
 		}
-		if s, _, err := term.Load(t.Context()); err == nil || errors.Is(err, statefile.ErrDamaged) {
+		if s, _, err := term.Load(t.Context()); err == nil || errors.Is(err, envelope.ErrDamaged) {
 			t.Fatalf("the conductor takes the store for empty: %+v, %v", s, err)
 		}
 		if err := term.Save(t.Context(), sample(2), nil); err == nil || errors.Is(err, ErrDeposed) {
@@ -298,7 +298,7 @@ func testDamage(t *testing.T, server *consultest.Agent) {
 		}
 		term = lead(t, client, "http://second")
 		_, _, err = term.Load(t.Context())
-		wantError(t, err, statefile.ErrDamaged)
+		wantError(t, err, envelope.ErrDamaged)
 		labtest.Must(t, term.Save(t.Context(), s, nil))
 		follow(t, client.NewReader(), nil, s)
 		term.Resign()

@@ -10,8 +10,8 @@ import (
 
 	capi "github.com/hashicorp/consul/api"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 // A transaction holds 64 operations, one of them the fence, and 512 KiB of JSON with values in base64.
@@ -66,7 +66,7 @@ func (t *Term) Load(ctx context.Context) (*snapshot.Snapshot, []byte, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	s, state, err := t.load(ctx)
-	t.suspect = errors.Is(err, statefile.ErrDamaged)
+	t.suspect = errors.Is(err, envelope.ErrDamaged)
 	return s, state, t.client.failed("load the state", err)
 }
 
@@ -100,7 +100,7 @@ func (t *Term) confirm(ctx context.Context, cause error, m *manifest, have chunk
 	names := slices.Concat(m.State, m.Snapshot)
 	name := names[slices.IndexFunc(names, func(name string) bool { return have[name] == nil })]
 	if found, err := t.read(ctx, t.client.chunkKey(name)); err == nil && found.Value == nil {
-		return fmt.Errorf("it is %w: %w", statefile.ErrDamaged, cause)
+		return fmt.Errorf("it is %w: %w", envelope.ErrDamaged, cause)
 	}
 	return cause
 }

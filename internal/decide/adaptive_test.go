@@ -4,7 +4,6 @@ import (
 	"testing"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -68,7 +67,7 @@ func TestSilentBackendKeepsItsSlots(t *testing.T) {
 }
 
 func TestWithoutReportsTheLeastRecentlyChangedBucketIsTaken(t *testing.T) {
-	w := newTable(t, "ab", "ab ab ba ba", udp(site.Connected), func(svc *config.Service) { svc.Hash = site.HashSession })
+	w := newTable(t, "ab", "ab ab ba ba", udp(site.Connected), func(svc *site.Service) { svc.Hash = site.HashSession })
 	w.svc().Slots.Changed[3], w.svc().Change.Since = 0, w.now
 	w.add('c')
 	w.decide()
@@ -110,11 +109,11 @@ func TestDeadlineOfTheCurrentBackendSparesThePrevious(t *testing.T) {
 func TestFailureDoesNotWait(t *testing.T) {
 	for name, c := range map[string]struct {
 		before, after string
-		edits         []func(*config.Service)
+		edits         []func(*site.Service)
 	}{
 		"swap with a healthy previous": {before: "ab c-", after: "ba c-"},
 		"fill an empty slot":           {before: "a- c-", after: "ba c-"},
-		"UDP leaves both slots":        {before: "ab ca", after: "b- c-", edits: []func(*config.Service){udp(site.Connected)}},
+		"UDP leaves both slots":        {before: "ab ca", after: "b- c-", edits: []func(*site.Service){udp(site.Connected)}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newTable(t, "abc", c.before, c.edits...)
@@ -186,7 +185,7 @@ func TestServicesWithoutFlowsMoveAtOnce(t *testing.T) {
 		t.Error("a datagram service's drain waits")
 	}
 
-	w = newTable(t, "ab", "a- b-", udp(site.Connected), func(svc *config.Service) { svc.Hash = site.HashQUIC })
+	w = newTable(t, "ab", "a- b-", udp(site.Connected), func(svc *site.Service) { svc.Hash = site.HashQUIC })
 	w.drain("a", time.Hour)
 	w.converge()
 	if w.wantBuckets("b- b-"); w.backend("a").Drain.Done {

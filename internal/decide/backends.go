@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
@@ -13,7 +12,7 @@ import (
 
 // siteAliases gives the configured backends the aliases that the configuration alone implies. A backend that is
 // leaving keeps its own, unless one of those has taken it.
-func siteAliases(prev *snapshot.Snapshot, cfg *config.Services) map[netip.Addr]netip.Addr {
+func siteAliases(prev *snapshot.Snapshot, cfg *site.Spec) map[netip.Addr]netip.Addr {
 	var addresses []netip.Addr
 	for i := range cfg.Services {
 		for _, b := range cfg.Services[i].Backends {
@@ -68,7 +67,7 @@ func (s *step) listBackends(aliases map[netip.Addr]netip.Addr) {
 		} else if s.old != nil {
 			b.Listed = s.sequence
 		}
-		if s.in.Overrides.Drained(b.Name, site.Backend, s.svc.Name) {
+		if s.in.Overrides.Drained(b.Name, site.RoleBackend, s.svc.Name) {
 			b.Weight = 0
 		}
 		if b.Weight == 0 {
@@ -111,7 +110,7 @@ func (s *step) carryDrain(b, was *snapshot.Backend) {
 	}
 	var earliest time.Time
 	for _, d := range s.in.Overrides.Drains {
-		if d.Covers(b.Name, site.Backend, s.svc.Name) && !d.Deadline.IsZero() && (earliest.IsZero() || d.Deadline.Before(earliest)) {
+		if d.Covers(b.Name, site.RoleBackend, s.svc.Name) && !d.Deadline.IsZero() && (earliest.IsZero() || d.Deadline.Before(earliest)) {
 			earliest = d.Deadline.Round(0).UTC()
 		}
 	}

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 // describe lists in words how two snapshots differ. It is empty only if they do not.
@@ -38,7 +38,7 @@ func describe(prev, next *snapshot.Snapshot) (changes []string) {
 	return changes
 }
 
-func sameList[T any](a, b []T) bool { return len(a)+len(b) == 0 || statefile.Same(a, b) }
+func sameList[T any](a, b []T) bool { return len(a)+len(b) == 0 || envelope.Same(a, b) }
 
 func describeService(old, svc *snapshot.Service) []string {
 	changes := describeBackends(old.Backends, svc.Backends)

@@ -10,17 +10,16 @@ import (
 
 	"go4.org/netipx"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
 // Losses says why going from one services file to another looks like an accident, such as the wrong file or half of one.
-func Losses(old, next *config.Services) (refusals []string) {
+func Losses(old, next *site.Spec) (refusals []string) {
 	names, removed := byName(next), 0
 	for i := range old.Services {
 		svc := &old.Services[i]
-		if names[svc.Name] == nil && !slices.ContainsFunc(next.Services, func(n config.Service) bool { return samePackets(&n.Frontend, &svc.Frontend) }) {
+		if names[svc.Name] == nil && !slices.ContainsFunc(next.Services, func(n site.Service) bool { return samePackets(&n.Frontend, &svc.Frontend) }) {
 			removed++
 		}
 	}
@@ -33,7 +32,7 @@ func Losses(old, next *config.Services) (refusals []string) {
 	return nil
 }
 
-func countBackends(cfg *config.Services) int {
+func countBackends(cfg *site.Spec) int {
 	addresses := map[netip.Addr]bool{}
 	for i := range cfg.Services {
 		for _, b := range cfg.Services[i].Backends {
@@ -50,7 +49,7 @@ func LastCapacity(s *snapshot.Snapshot, d *site.Drain) (services []string) {
 		var taken, left bool
 		for _, b := range svc.Backends {
 			if b.Weight > 0 && !b.Down {
-				covered := d.Covers(b.Name, site.Backend, svc.Name)
+				covered := d.Covers(b.Name, site.RoleBackend, svc.Name)
 				taken, left = taken || covered, left || !covered
 			}
 		}
@@ -62,7 +61,7 @@ func LastCapacity(s *snapshot.Snapshot, d *site.Drain) (services []string) {
 }
 
 // changedKeys names the settings other than backends in which two services differ.
-func changedKeys(old, cfg *config.Service) (changes []string) {
+func changedKeys(old, cfg *site.Service) (changes []string) {
 	before, after := settings(old), settings(cfg)
 	all := maps.Clone(before)
 	maps.Copy(all, after)
@@ -74,7 +73,7 @@ func changedKeys(old, cfg *config.Service) (changes []string) {
 	return changes
 }
 
-func settings(cfg *config.Service) map[string]json.RawMessage {
+func settings(cfg *site.Service) map[string]json.RawMessage {
 	bare, keys := *cfg, map[string]json.RawMessage{}
 	bare.Backends = nil
 	// Neither fails, since a service is stored this way.

@@ -19,7 +19,7 @@ const (
 
 // judgeHealth decides which backends are out of the table for their health.
 func (s *step) judgeHealth() {
-	verdicts := make([]site.Health, len(s.svc.Backends))
+	verdicts := make([]site.Verdict, len(s.svc.Backends))
 	for i := range s.svc.Backends {
 		verdicts[i] = s.verdict(i)
 	}
@@ -65,7 +65,7 @@ func (s *step) judgeHealth() {
 }
 
 // verdict returns a backend's health, with an empty state if its checks have yet to say.
-func (s *step) verdict(backend int) site.Health {
+func (s *step) verdict(backend int) site.Verdict {
 	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Name}]
 	fresh := s.was[backend] == nil
 	switch {
@@ -81,14 +81,14 @@ func (s *step) verdict(backend int) site.Health {
 }
 
 // longOut reports whether a backend was taken out before the present trouble began.
-func (s *step) longOut(backend int, v site.Health) bool {
+func (s *step) longOut(backend int, v site.Verdict) bool {
 	was := s.was[backend]
 	return was != nil && was.Down && v.State != site.Up && s.now.Sub(v.Since) > atOnce
 }
 
 // overwhelmed reports whether so much of the service fails that taking backends out would only load the rest more.
 // It ends at a lower share than it starts at, so that it cannot oscillate.
-func (s *step) overwhelmed(verdicts []site.Health) bool {
+func (s *step) overwhelmed(verdicts []site.Verdict) bool {
 	var total, failing, troubled, unknown int
 	for i, v := range verdicts {
 		if s.svc.Backends[i].Weight == 0 || v.State == site.Dead || s.longOut(i, v) {

@@ -3,13 +3,12 @@ package decide
 import (
 	"net/netip"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
 // Inputs is all that a decision depends on besides the previous snapshot and the time.
 type Inputs struct {
-	Config    *config.Services
+	Config    *site.Spec
 	Overrides site.Overrides
 	// Origin goes into the next snapshot's ID.
 	Origin string
@@ -17,7 +16,7 @@ type Inputs struct {
 	Key     site.Key
 	Probers []netip.Addr
 
-	Health map[site.Membership]site.Health
+	Health map[site.Membership]site.Verdict
 	// Settled is the newest snapshot that every agent has applied.
 	Settled uint64
 	// Redirectors are the backends that run the agent, by name. Any other is a stock backend.

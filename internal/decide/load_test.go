@@ -4,12 +4,11 @@ import (
 	"math"
 	"testing"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
 func loadedSite(t *testing.T) *testSite {
-	return newSite(t, site.Adaptive, "abcd", func(svc *config.Service) { svc.Buckets = 1024 })
+	return newSite(t, site.Adaptive, "abcd", func(svc *site.Service) { svc.Buckets = 1024 })
 }
 
 // rounds runs rounds in which each backend's load is its buckets times its cost.

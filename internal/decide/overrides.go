@@ -4,15 +4,14 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
 // liveOverrides drops the rules that have expired, and the stages that the file agrees with or has no service for.
-func liveOverrides(o site.Overrides, cfg *config.Services, now time.Time) site.Overrides {
+func liveOverrides(o site.Overrides, cfg *site.Spec, now time.Time) site.Overrides {
 	o.Rules = unexpired(o.Rules, now)
 	o.Stages = slices.DeleteFunc(slices.Clone(o.Stages), func(stage site.StageOverride) bool {
-		i := slices.IndexFunc(cfg.Services, func(svc config.Service) bool { return svc.Name == stage.Service })
+		i := slices.IndexFunc(cfg.Services, func(svc site.Service) bool { return svc.Name == stage.Service })
 		if i < 0 {
 			return true
 		}
@@ -27,7 +26,7 @@ func unexpired(rules []site.Rule, now time.Time) []site.Rule {
 }
 
 // frontend returns a service's frontend at the stage in force, in the form that it has after being stored.
-func frontend(cfg *config.Service, stages []site.StageOverride) site.Frontend {
+func frontend(cfg *site.Service, stages []site.StageOverride) site.Frontend {
 	f := cfg.Frontend
 	for _, stage := range stages {
 		if stage.Service == f.Name {

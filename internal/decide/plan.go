@@ -6,10 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/internal/config"
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 // Plan says what a new configuration would do.
@@ -45,14 +44,14 @@ type ServicePlan struct {
 }
 
 // Foresee compares where the site is heading under in.Config with where it would head under next.
-func Foresee(prev *snapshot.Snapshot, in Inputs, next *config.Services, now time.Time) Plan {
+func Foresee(prev *snapshot.Snapshot, in Inputs, next *site.Spec, now time.Time) Plan {
 	old := in.Config
 	in.instant, in.Load = true, nil
 	from := Next(prev, in, now)
 	in.Config = next
 	to := Next(from, in, now)
 
-	plan := Plan{Changed: !statefile.Same(old, next), Hitless: true, Services: []ServicePlan{}, Overrides: to.Overrides}
+	plan := Plan{Changed: !envelope.Same(old, next), Hitless: true, Services: []ServicePlan{}, Overrides: to.Overrides}
 	if !plan.Changed {
 		return plan
 	}
@@ -107,8 +106,8 @@ func (p *Plan) add(svc ServicePlan) {
 	}
 }
 
-func byName(cfg *config.Services) map[string]*config.Service {
-	services := make(map[string]*config.Service, len(cfg.Services))
+func byName(cfg *site.Spec) map[string]*site.Service {
+	services := make(map[string]*site.Service, len(cfg.Services))
 	for i := range cfg.Services {
 		services[cfg.Services[i].Name] = &cfg.Services[i]
 	}
@@ -197,8 +196,8 @@ func (in *Inputs) Protection(svc *snapshot.Service) (risk, note string) {
 	return risk, note
 }
 
-func describeConfig(old, cfg *config.Service) (changes []string) {
-	weights := make(map[netip.Addr]config.Backend, len(old.Backends))
+func describeConfig(old, cfg *site.Service) (changes []string) {
+	weights := make(map[netip.Addr]site.Backend, len(old.Backends))
 	for _, b := range old.Backends {
 		weights[b.Address] = b
 	}

@@ -7,16 +7,15 @@ import (
 	"testing"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
-func (w *testSite) foresee(backends string, edit func(*config.Service)) Plan {
+func (w *testSite) foresee(backends string, edit func(*site.Service)) Plan {
 	svc := testService("web", w.svc().Table, backends)
 	if edit != nil {
 		edit(&svc)
 	}
-	return Foresee(w.s, w.in, &config.Services{Services: []config.Service{svc}}, w.now)
+	return Foresee(w.s, w.in, &site.Spec{Services: []site.Service{svc}}, w.now)
 }
 
 func TestPlanCountsWhatMovesAndWhatIsAtRisk(t *testing.T) {
@@ -30,11 +29,11 @@ func TestPlanCountsWhatMovesAndWhatIsAtRisk(t *testing.T) {
 		if svc := plan.Services[0]; !plan.Hitless || plan.Refusals != nil || math.Abs(svc.Moved-0.25) > 0.02 || svc.Carried != 2 || svc.AtRisk != 0 {
 			t.Errorf("removing one of four: %+v", plan)
 		}
-		plan = w.foresee("abcd", func(svc *config.Service) { svc.Hash = site.HashSource })
+		plan = w.foresee("abcd", func(svc *site.Service) { svc.Hash = site.HashSource })
 		if plan.Hitless || plan.AtRisk != 2 || !strings.Contains(strings.Join(plan.Refusals, ""), "hash cannot be hitless") {
 			t.Errorf("a change of hash: %+v", plan)
 		}
-		if plan = w.foresee("abcd", func(svc *config.Service) { svc.Name = "www" }); !plan.Hitless || plan.Services[0].Moved != 0 {
+		if plan = w.foresee("abcd", func(svc *site.Service) { svc.Name = "www" }); !plan.Hitless || plan.Services[0].Moved != 0 {
 			t.Errorf("a new name: %+v", plan)
 		}
 		w.in.Redirectors = nil
@@ -47,16 +46,16 @@ func TestPlanCountsWhatMovesAndWhatIsAtRisk(t *testing.T) {
 func TestPlanDoesNotCallALossOfPacketsHitless(t *testing.T) {
 	prefixes := func(text string) []netip.Prefix { return []netip.Prefix{netip.MustParsePrefix(text)} }
 	for name, c := range map[string]struct {
-		edit             func(*config.Service)
+		edit             func(*site.Service)
 		hitless, refused bool
 	}{
-		"another address":   {edit: func(svc *config.Service) { svc.Addresses = prefixes("192.0.2.1/32") }},
-		"another port":      {edit: func(svc *config.Service) { svc.Ports[0] = site.PortRange{First: 81, Last: 65535} }},
-		"fewer clients":     {edit: func(svc *config.Service) { svc.Clients = prefixes("10.0.0.0/8") }},
-		"standby":           {edit: func(svc *config.Service) { svc.Stage = site.Standby }},
-		"a renamed backend": {edit: func(svc *config.Service) { svc.Backends[0].Name = "new" }, refused: true},
-		"more addresses":    {edit: func(svc *config.Service) { svc.Addresses = prefixes("192.0.2.0/24") }, hitless: true},
-		"more ports":        {edit: func(svc *config.Service) { svc.Ports[0].Last = 65535 }, hitless: true},
+		"another address":   {edit: func(svc *site.Service) { svc.Addresses = prefixes("192.0.2.1/32") }},
+		"another port":      {edit: func(svc *site.Service) { svc.Ports[0] = site.PortRange{First: 81, Last: 65535} }},
+		"fewer clients":     {edit: func(svc *site.Service) { svc.Clients = prefixes("10.0.0.0/8") }},
+		"standby":           {edit: func(svc *site.Service) { svc.Stage = site.Standby }},
+		"a renamed backend": {edit: func(svc *site.Service) { svc.Backends[0].Name = "new" }, refused: true},
+		"more addresses":    {edit: func(svc *site.Service) { svc.Addresses = prefixes("192.0.2.0/24") }, hitless: true},
+		"more ports":        {edit: func(svc *site.Service) { svc.Ports[0].Last = 65535 }, hitless: true},
 	} {
 		w := newSite(t, site.Maglev, "ab")
 		w.report("a", 1)
@@ -68,8 +67,8 @@ func TestPlanDoesNotCallALossOfPacketsHitless(t *testing.T) {
 }
 
 func TestGuardRefusesTheLossOfMostOfASite(t *testing.T) {
-	file := func(services ...string) *config.Services {
-		cfg := &config.Services{}
+	file := func(services ...string) *site.Spec {
+		cfg := &site.Spec{}
 		for _, text := range services {
 			name, backends, _ := strings.Cut(text, " ")
 			cfg.Services = append(cfg.Services, testService(name, site.Maglev, backends))
@@ -77,7 +76,7 @@ func TestGuardRefusesTheLossOfMostOfASite(t *testing.T) {
 		return cfg
 	}
 	for name, c := range map[string]struct {
-		old, next *config.Services
+		old, next *site.Spec
 		refused   bool
 	}{
 		"one service of two":     {file("dns ab", "web ab"), file("web ab"), false},

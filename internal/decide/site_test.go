@@ -7,7 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -23,8 +22,8 @@ type testSite struct {
 
 func address(name rune) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, 0, byte(name)}) }
 
-func testService(name string, kind site.Table, backends string) config.Service {
-	svc := config.Service{Health: &config.Health{}, Frontend: site.Frontend{
+func testService(name string, kind site.Table, backends string) site.Service {
+	svc := site.Service{Health: &site.HealthCheck{}, Frontend: site.Frontend{
 		Name: name, Addresses: []netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, name[0]}), 32)},
 		Protocol: site.TCP, Ports: []site.PortRange{{First: 80, Last: 80}}, Engine: site.XDP, Table: kind, Encap: site.GUE, Hash: site.HashFlow,
 	}}
@@ -32,42 +31,42 @@ func testService(name string, kind site.Table, backends string) config.Service {
 		svc.Buckets = 64
 	}
 	for _, b := range backends {
-		svc.Backends = append(svc.Backends, config.Backend{Name: string(b), Address: address(b), Weight: 1})
+		svc.Backends = append(svc.Backends, site.Backend{Name: string(b), Address: address(b), Weight: 1})
 	}
 	return svc
 }
 
-func newSite(t *testing.T, kind site.Table, backends string, edits ...func(*config.Service)) *testSite {
+func newSite(t *testing.T, kind site.Table, backends string, edits ...func(*site.Service)) *testSite {
 	t.Helper()
 	svc := testService("web", kind, backends)
 	for _, edit := range edits {
 		edit(&svc)
 	}
 	w := &testSite{t: t, now: time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC), in: Inputs{
-		Config: &config.Services{Services: []config.Service{svc}}, Key: site.Key{1},
-		Health: map[site.Membership]site.Health{}, Redirectors: map[string]Redirector{}, Entries: map[site.Membership]uint64{},
+		Config: &site.Spec{Services: []site.Service{svc}}, Key: site.Key{1},
+		Health: map[site.Membership]site.Verdict{}, Redirectors: map[string]Redirector{}, Entries: map[site.Membership]uint64{},
 	}}
 	for b := 'a'; b <= 'z'; b++ {
 		w.in.Redirectors[string(b)] = Redirector{}
-		w.in.Health[member(string(b))] = site.Health{State: site.Up}
+		w.in.Health[member(string(b))] = site.Verdict{State: site.Up}
 	}
 	w.decide()
 	w.settle()
 	return w
 }
 
-func udp(mode site.UDPMode) func(*config.Service) {
-	return func(svc *config.Service) { svc.Protocol, svc.UDP = site.UDP, mode }
+func udp(mode site.UDPMode) func(*site.Service) {
+	return func(svc *site.Service) { svc.Protocol, svc.UDP = site.UDP, mode }
 }
 
 func member(backend string) site.Membership { return site.Membership{Service: "web", Backend: backend} }
 
 // newTable returns a site whose buckets are as given, "ab" for current a and previous b and "a-" for no previous one.
 // They last changed in the present snapshot, which is settled.
-func newTable(t *testing.T, backends, buckets string, edits ...func(*config.Service)) *testSite {
+func newTable(t *testing.T, backends, buckets string, edits ...func(*site.Service)) *testSite {
 	t.Helper()
 	pairs := strings.Fields(buckets)
-	w := newSite(t, site.Adaptive, backends, append(edits, func(svc *config.Service) { svc.Buckets = len(pairs) })...)
+	w := newSite(t, site.Adaptive, backends, append(edits, func(svc *site.Service) { svc.Buckets = len(pairs) })...)
 	slots := &snapshot.Slots{Changed: slices.Repeat([]uint64{w.s.Sequence}, len(pairs))}
 	for _, pair := range pairs {
 		slots.Current = append(slots.Current, uint16(strings.IndexByte(backends, pair[0])))
@@ -78,7 +77,7 @@ func newTable(t *testing.T, backends, buckets string, edits ...func(*config.Serv
 }
 
 func (w *testSite) svc() *snapshot.Service { return &w.s.Services[0] }
-func (w *testSite) cfg() *config.Service   { return &w.in.Config.Services[0] }
+func (w *testSite) cfg() *site.Service     { return &w.in.Config.Services[0] }
 
 func (w *testSite) backend(name string) snapshot.Backend {
 	if i := slices.IndexFunc(w.svc().Backends, func(b snapshot.Backend) bool { return b.Name == name }); i >= 0 {
@@ -140,12 +139,12 @@ func (w *testSite) drain(backend string, within time.Duration) {
 }
 
 func (w *testSite) add(backend rune) {
-	w.cfg().Backends = append(w.cfg().Backends, config.Backend{Name: string(backend), Address: address(backend), Weight: 1})
+	w.cfg().Backends = append(w.cfg().Backends, site.Backend{Name: string(backend), Address: address(backend), Weight: 1})
 }
 
 func (w *testSite) judge(state site.HealthState, backends string) {
 	for _, b := range backends {
-		w.in.Health[member(string(b))] = site.Health{State: state, Since: w.now}
+		w.in.Health[member(string(b))] = site.Verdict{State: state, Since: w.now}
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -16,7 +15,7 @@ type step struct {
 	in       *Inputs
 	now      time.Time
 	sequence uint64
-	cfg      *config.Service
+	cfg      *site.Service
 	// old is nil where the table starts afresh.
 	old *snapshot.Service
 
@@ -45,7 +44,7 @@ func (s *step) run(aliases map[netip.Addr]netip.Addr) {
 func (s *step) settled(sequence uint64) bool { return s.in.Settled >= sequence }
 
 func (s *step) drainDeadline() time.Duration {
-	return cmp.Or(s.cfg.DrainDeadline, config.DefaultDrainDeadline)
+	return cmp.Or(s.cfg.DrainDeadline, site.DefaultDrainDeadline)
 }
 
 // secondHop reports whether a previous slot is of any use to the service. Without one, buckets move at once.
@@ -75,7 +74,7 @@ func reshaped(old, next *site.Frontend) string {
 
 // predecessors finds the service in prev that each configured one carries on from: that of the same name, or one
 // that took the same packets under a name that is gone.
-func predecessors(prev *snapshot.Snapshot, cfg *config.Services) map[string]*snapshot.Service {
+func predecessors(prev *snapshot.Snapshot, cfg *site.Spec) map[string]*snapshot.Service {
 	found := make(map[string]*snapshot.Service, len(cfg.Services))
 	for i := range cfg.Services {
 		found[cfg.Services[i].Name] = prev.Service(cfg.Services[i].Name)

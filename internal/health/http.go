@@ -12,7 +12,7 @@ import (
 	"net/netip"
 	"net/url"
 
-	"fairlead/internal/config"
+	"fairlead/internal/site"
 )
 
 const (
@@ -26,7 +26,7 @@ func (t *target) askHTTP(conn net.Conn) error {
 	if err != nil {
 		return wrongAnswer("the path to check is not valid")
 	}
-	if t.Probe == config.ProbeHTTPS {
+	if t.Probe == site.ProbeHTTPS {
 		// A backend's certificate names the service, not the address that is checked.
 		conn = tls.Client(conn, &tls.Config{ServerName: (&url.URL{Host: t.Host}).Hostname(), InsecureSkipVerify: true})
 	}

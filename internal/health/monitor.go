@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/tunnelprobe"
 )
@@ -42,7 +41,7 @@ type Monitor struct {
 
 // target is all that makes one check differ from another.
 type target struct {
-	config.Health
+	site.HealthCheck
 	address netip.Addr
 	// via is zero unless Tunnel is set.
 	via tunnelprobe.Entrance
@@ -68,7 +67,7 @@ func socketBudget() uint64 {
 
 // Set starts and stops checks to match cfg. A backend keeps its verdict even if the settings of its check change, so
 // that a reload never puts a failed one back.
-func (m *Monitor) Set(cfg *config.Services) {
+func (m *Monitor) Set(cfg *site.Spec) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.closed {
@@ -86,7 +85,7 @@ func (m *Monitor) Set(cfg *config.Services) {
 			fresh = append(fresh, c)
 		}
 		if old := m.members[member]; old != nil && old.address == t.address && c.tally.State == "" && c != old {
-			c.tally = tally{Health: old.tally.Health}
+			c.tally = tally{Verdict: old.tally.Verdict}
 		}
 		checks[t], members[member] = c, c
 	}
@@ -103,7 +102,7 @@ func (m *Monitor) Set(cfg *config.Services) {
 	}
 }
 
-func targets(cfg *config.Services) iter.Seq2[site.Membership, target] {
+func targets(cfg *site.Spec) iter.Seq2[site.Membership, target] {
 	return func(yield func(site.Membership, target) bool) {
 		for i := range cfg.Services {
 			s := &cfg.Services[i]
@@ -111,7 +110,7 @@ func targets(cfg *config.Services) iter.Seq2[site.Membership, target] {
 				continue
 			}
 			for _, b := range s.Backends {
-				t := target{Health: *s.Health, address: b.Address}
+				t := target{HealthCheck: *s.Health, address: b.Address}
 				if t.Tunnel {
 					t.via = tunnelprobe.EntranceOf(s.Encap, cfg.Tunnel.Ports, b.Address)
 				}
@@ -142,13 +141,13 @@ func (m *Monitor) setTunnels() {
 }
 
 // Verdicts returns the verdict of every checked backend that has one yet.
-func (m *Monitor) Verdicts() map[site.Membership]site.Health {
+func (m *Monitor) Verdicts() map[site.Membership]site.Verdict {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	verdicts := make(map[site.Membership]site.Health, len(m.members))
+	verdicts := make(map[site.Membership]site.Verdict, len(m.members))
 	for member, c := range m.members {
 		if c.tally.State != "" {
-			verdicts[member] = c.tally.Health
+			verdicts[member] = c.tally.Verdict
 		}
 	}
 	return verdicts

@@ -17,7 +17,6 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/config"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
 )
@@ -30,24 +29,24 @@ func newMonitor(t *testing.T) *Monitor {
 	return m
 }
 
-func service(name string, h config.Health, backends ...netip.Addr) config.Service {
-	s := config.Service{Frontend: site.Frontend{Name: name, Encap: site.FOU}, Health: &h}
+func service(name string, h site.HealthCheck, backends ...netip.Addr) site.Service {
+	s := site.Service{Frontend: site.Frontend{Name: name, Encap: site.FOU}, Health: &h}
 	for _, address := range backends {
-		s.Backends = append(s.Backends, config.Backend{Name: address.String(), Address: address, Weight: 1})
+		s.Backends = append(s.Backends, site.Backend{Name: address.String(), Address: address, Weight: 1})
 	}
 	return s
 }
 
-func services(all ...config.Service) *config.Services {
-	return &config.Services{Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()}, Services: all}
+func services(all ...site.Service) *site.Spec {
+	return &site.Spec{Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()}, Services: all}
 }
 
-func verdictOf(m *Monitor, backend netip.Addr) site.Health {
+func verdictOf(m *Monitor, backend netip.Addr) site.Verdict {
 	return m.Verdicts()[site.Membership{Service: "web", Backend: backend.String()}]
 }
 
 // quick gives a check a short cycle.
-func quick(h config.Health) config.Health {
+func quick(h site.HealthCheck) site.HealthCheck {
 	h.Interval, h.Timeout, h.Rise, h.Fall = 200*time.Millisecond, 200*time.Millisecond, 2, 2
 	return h
 }
@@ -127,14 +126,14 @@ func nameServer(t *testing.T) uint16 {
 
 func TestProbesOfRealServers(t *testing.T) {
 	plain, secure, dns := webServer(t, (*httptest.Server).Start), webServer(t, (*httptest.Server).StartTLS), nameServer(t)
-	get := func(path string, status int, body string) config.Health {
-		return config.Health{Probe: config.ProbeHTTP, Port: plain, Path: path, Status: status, Body: body}
+	get := func(path string, status int, body string) site.HealthCheck {
+		return site.HealthCheck{Probe: site.ProbeHTTP, Port: plain, Path: path, Status: status, Body: body}
 	}
 	for name, c := range map[string]struct {
-		check config.Health
+		check site.HealthCheck
 		cause string
 	}{
-		"tcp":                {config.Health{Probe: config.ProbeTCP, Port: plain}, ""},
+		"tcp":                {site.HealthCheck{Probe: site.ProbeTCP, Port: plain}, ""},
 		"http":               {get("/echo?a=%20", 200, fmt.Sprintf("host=127.0.0.1:%d query=a=%%20", plain)), ""},
 		"bad status":         {get("/busy", 0, ""), fmt.Sprintf("http port %d: status 503", plain)},
 		"expected 503":       {get("/busy", 503, ""), ""},
@@ -145,10 +144,10 @@ func TestProbesOfRealServers(t *testing.T) {
 		"text past limit":    {get("/long", 0, "late"), `the body lacks "late"`},
 		"silence":            {get("/silent", 0, ""), "no answer in 200ms"},
 		"crash":              {get("/crash", 0, ""), "closed before a whole answer"},
-		"https":              {config.Health{Probe: config.ProbeHTTPS, Port: secure, Path: "/echo", Host: "a.example:1", Body: "host=a.example:1 query= sni=a.example."}, ""},
-		"https to http":      {config.Health{Probe: config.ProbeHTTPS, Port: plain, Path: "/"}, "the answer is not TLS"},
-		"dns":                {config.Health{Probe: config.ProbeDNS, Port: dns, Query: "example.com"}, ""},
-		"unknown name":       {config.Health{Probe: config.ProbeDNS, Port: dns, Query: "."}, "NXDOMAIN"},
+		"https":              {site.HealthCheck{Probe: site.ProbeHTTPS, Port: secure, Path: "/echo", Host: "a.example:1", Body: "host=a.example:1 query= sni=a.example."}, ""},
+		"https to http":      {site.HealthCheck{Probe: site.ProbeHTTPS, Port: plain, Path: "/"}, "the answer is not TLS"},
+		"dns":                {site.HealthCheck{Probe: site.ProbeDNS, Port: dns, Query: "example.com"}, ""},
+		"unknown name":       {site.HealthCheck{Probe: site.ProbeDNS, Port: dns, Query: "."}, "NXDOMAIN"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

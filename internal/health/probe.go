@@ -12,7 +12,6 @@ import (
 	"syscall"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -40,7 +39,7 @@ func (t *target) probe(ctx context.Context, through *tunnel) (result, error) {
 
 func (t *target) ask(ctx context.Context) error {
 	network := "tcp"
-	if t.Probe == config.ProbeDNS {
+	if t.Probe == site.ProbeDNS {
 		network = "udp"
 	}
 	dialer := net.Dialer{KeepAlive: -1, Control: resetOnClose}
@@ -51,9 +50,9 @@ func (t *target) ask(ctx context.Context) error {
 	defer conn.Close()
 	defer interrupt(ctx, conn)()
 	switch t.Probe {
-	case config.ProbeHTTP, config.ProbeHTTPS:
+	case site.ProbeHTTP, site.ProbeHTTPS:
 		return t.askHTTP(conn)
-	case config.ProbeDNS:
+	case site.ProbeDNS:
 		return askDNS(conn, t.Query)
 	default:
 		return nil

@@ -10,13 +10,12 @@ import (
 	"testing/synctest"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
 // These tests run on a simulated clock, where times are exact, so a function stands in for the network.
 
-var defaults = config.Health{Probe: config.ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3}
+var defaults = site.HealthCheck{Probe: site.ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3}
 
 func simulate(t *testing.T, answer func(*target) (result, error)) *Monitor {
 	m := newMonitor(t)
@@ -109,7 +108,7 @@ func TestSetKeepsVerdictsAndStopsWhatIsGone(t *testing.T) {
 			t.Errorf("%+v became %+v", before, after)
 		}
 		for range 5 {
-			if got := <-probed; got.address != backends[0] || got.Health != edited {
+			if got := <-probed; got.address != backends[0] || got.HealthCheck != edited {
 				t.Errorf("still checking %+v", got)
 			}
 		}

@@ -15,7 +15,7 @@ type result struct {
 
 // tally is a verdict, and the run of results that leads away from it.
 type tally struct {
-	site.Health
+	site.Verdict
 	// against counts the results in a row that say up of a failed backend, or the reverse.
 	against int
 	// milder counts the results in a row that say Failing of a Dead backend.
@@ -32,16 +32,16 @@ func (t tally) add(r result, rise, fall int, now time.Time) tally {
 	passed := r.state == site.Up
 	switch {
 	case passed && !t.failed():
-		return tally{Health: site.Health{State: site.Up, Since: t.Since}}
+		return tally{Verdict: site.Verdict{State: site.Up, Since: t.Since}}
 	case passed && t.against+1 >= rise:
-		return tally{Health: site.Health{State: site.Up, Since: now}}
+		return tally{Verdict: site.Verdict{State: site.Up, Since: now}}
 	case !passed && !t.failed() && t.against+1 >= fall:
-		return tally{Health: site.Health{State: r.state, Since: now, Cause: r.cause}}
+		return tally{Verdict: site.Verdict{State: r.state, Since: now, Cause: r.cause}}
 	case passed || !t.failed():
-		return tally{Health: t.Health, against: t.against + 1}
+		return tally{Verdict: t.Verdict, against: t.against + 1}
 	case t.State == site.Dead && r.state == site.Failing && t.milder+1 < fall:
 		// The errors that prove a host dead are rate-limited, and time-outs come between them.
-		return tally{Health: t.Health, milder: t.milder + 1}
+		return tally{Verdict: t.Verdict, milder: t.milder + 1}
 	}
-	return tally{Health: site.Health{State: r.state, Since: t.Since, Cause: r.cause}}
+	return tally{Verdict: site.Verdict{State: r.state, Since: t.Since, Cause: r.cause}}
 }

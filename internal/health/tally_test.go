@@ -40,8 +40,8 @@ func TestSinceMovesOnlyBetweenUpAndFailed(t *testing.T) {
 	}{{site.Up, 0, ""}, {site.Failing, 1, "failing"}, {site.Dead, 1, "dead"}, {site.Up, 3, ""}, {site.Up, 3, ""}} {
 		at := func(second int) time.Time { return time.Time{}.Add(time.Duration(second) * time.Second) }
 		got = got.add(result{state: step.state, cause: string(step.state)}, 1, 1, at(i))
-		if want := (site.Health{State: step.state, Since: at(step.since), Cause: step.cause}); got.Health != want {
-			t.Errorf("step %d: got %+v, want %+v", i, got.Health, want)
+		if want := (site.Verdict{State: step.state, Since: at(step.since), Cause: step.cause}); got.Verdict != want {
+			t.Errorf("step %d: got %+v, want %+v", i, got.Verdict, want)
 		}
 	}
 }

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"fairlead/ebpf"
-	"fairlead/internal/config"
 	"fairlead/internal/host/stock"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
@@ -25,7 +24,7 @@ var (
 	probers  = []netip.Addr{netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("2001:db8::1")}
 	tunneled = []netip.Addr{netip.MustParseAddr("198.51.100.11"), netip.MustParseAddr("2001:db8::11")}
 
-	tunnelOnly = quick(config.Health{Tunnel: true})
+	tunnelOnly = quick(site.HealthCheck{Tunnel: true})
 )
 
 // wireBackend joins the isolated test's own namespace to a new one, which has the addresses in tunneled.
@@ -155,7 +154,7 @@ func TestFastTunnelChecksStayWithinTheICMPLimit(t *testing.T) {
 		labtest.Must(t, wireBackend(t).Do(func() error { return redirect(t, tunneled[0], probers) }))
 		through := newTunnel(tunneled[0], func() {})
 		through.entrances.Store(1)
-		check := target{Health: config.Health{Tunnel: true, Timeout: labtest.Patience}, via: tunnelprobe.Entrance{Encap: site.FOU, Port: 5555}}
+		check := target{HealthCheck: site.HealthCheck{Tunnel: true, Timeout: labtest.Patience}, via: tunnelprobe.Entrance{Encap: site.FOU, Port: 5555}}
 		for i := range 20 {
 			if got, err := check.probe(t.Context(), through); err != nil || got.state != site.Up {
 				t.Fatalf("probe %d: %+v, %v", i, got, err)

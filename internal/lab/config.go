@@ -185,7 +185,7 @@ func (h *Host) writeConfig() error {
 }
 
 func (h *Host) bgpConfig() string {
-	if !h.Is(site.Balancer) {
+	if !h.Is(site.RoleBalancer) {
 		return ""
 	}
 	hold := h.lab.Options.HoldTime

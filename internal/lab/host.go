@@ -60,7 +60,7 @@ func (l *Lab) AddHost(spec HostSpec) (*Host, error) {
 	h := &Host{HostSpec: spec, lab: l, subnet: balancerNet}
 	if h.Beside != nil {
 		h.subnet = h.Beside.subnet
-	} else if h.Is(site.Backend) {
+	} else if h.Is(site.RoleBackend) {
 		h.subnet = backendNets[len(l.Backends())%len(backendNets)]
 	}
 	if err := h.plugIn(); err != nil {
@@ -87,12 +87,12 @@ func (h *Host) plugIn() (err error) {
 		return err
 	}
 	l.Hosts = append(l.Hosts, h)
-	if h.Is(site.Backend) {
+	if h.Is(site.RoleBackend) {
 		if err := h.Serve(); err != nil {
 			return err
 		}
 	}
-	if h.Is(site.Balancer) {
+	if h.Is(site.RoleBalancer) {
 		return l.Router.Speaker.AddPeer(h)
 	}
 	return nil
@@ -170,7 +170,7 @@ func (h *Host) Start(ctx context.Context) error {
 		command = "conductor"
 	case len(h.Roles) == 0:
 		return nil
-	case h.Is(site.Balancer):
+	case h.Is(site.RoleBalancer):
 		if err := h.lab.Router.Speaker.Start(ctx); err != nil {
 			return err
 		}

@@ -141,10 +141,10 @@ func (l *Lab) withRole(role site.Role) []*Host {
 }
 
 // Balancers returns the hosts with that role.
-func (l *Lab) Balancers() []*Host { return l.withRole(site.Balancer) }
+func (l *Lab) Balancers() []*Host { return l.withRole(site.RoleBalancer) }
 
 // Backends returns the hosts with that role, stock ones included.
-func (l *Lab) Backends() []*Host { return l.withRole(site.Backend) }
+func (l *Lab) Backends() []*Host { return l.withRole(site.RoleBackend) }
 
 // Start starts every host's daemon that is not running, and sets up the stock
 // backends. WaitReady tells when the site serves.

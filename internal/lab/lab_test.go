@@ -24,7 +24,7 @@ func plainECMP(t *testing.T, options lab.Options) (context.Context, *lab.Lab) {
 	labtest.Must(t, err)
 	t.Cleanup(func() { labtest.Must(t, l.Close()) })
 	for _, name := range []string{"a", "b"} {
-		h, err := l.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}})
+		h, err := l.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBackend}})
 		labtest.Must(t, err)
 		labtest.Must(t, h.AddAddress("lo", netip.PrefixFrom(lab.VIP4, 32), netip.PrefixFrom(lab.VIP6, 128)))
 	}

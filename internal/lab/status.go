@@ -122,7 +122,7 @@ func (l *Lab) routed(s *snapshot.Snapshot, agents []*Host) error {
 			if err != nil {
 				return err
 			}
-			got = slices.DeleteFunc(got, func(h *Host) bool { return !h.Is(site.Balancer) })
+			got = slices.DeleteFunc(got, func(h *Host) bool { return !h.Is(site.RoleBalancer) })
 			if !slices.Equal(got, want) {
 				return fmt.Errorf("the router sends %s to %v, not to %v", prefix, got, want)
 			}
@@ -133,8 +133,8 @@ func (l *Lab) routed(s *snapshot.Snapshot, agents []*Host) error {
 
 func (h *Host) announces(s *snapshot.Snapshot, svc *snapshot.Service) bool {
 	bgp, replaced := h.Keys["bgp"]
-	return h.Is(site.Balancer) && (!replaced || bgp != "") && svc.AnnouncedBy(h.Name) &&
-		!s.Overrides.Drained(h.Name, site.Balancer, svc.Name) && (!svc.Dark || svc.WhenDown != site.Withdraw)
+	return h.Is(site.RoleBalancer) && (!replaced || bgp != "") && svc.AnnouncedBy(h.Name) &&
+		!s.Overrides.Drained(h.Name, site.RoleBalancer, svc.Name) && (!svc.Dark || svc.WhenDown != site.Withdraw)
 }
 
 // Serving is Ready, and also waits for every backend that has a weight to be healthy and to have its part of the table.

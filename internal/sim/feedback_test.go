@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/decide"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -32,8 +31,8 @@ func TestOverloadEndsWithoutOscillation(t *testing.T) {
 	const backends, fall, rise = 20, 6, 4
 	for _, kind := range []site.Table{site.Adaptive, site.Maglev} {
 		t.Run(string(kind), func(t *testing.T) {
-			in := decide.Inputs{Config: configure(kind, 4096, slices.Repeat([]int{1}, backends)), Health: map[site.Membership]site.Health{}}
-			in.Config.Services[0].Health = &config.Health{}
+			in := decide.Inputs{Config: configure(kind, 4096, slices.Repeat([]int{1}, backends)), Health: map[site.Membership]site.Verdict{}}
+			in.Config.Services[0].Health = &site.HealthCheck{}
 			in.Redirectors = map[string]decide.Redirector{}
 			s, streak, flips, fewest := decide.Next(nil, in, epoch), make([]int, backends), make([]int, backends), backends
 
@@ -49,11 +48,11 @@ func TestOverloadEndsWithoutOscillation(t *testing.T) {
 						state, needed = site.Failing, fall+n/2
 					}
 					if streak[n]++; second == 0 {
-						in.Health[m] = site.Health{State: state}
+						in.Health[m] = site.Verdict{State: state}
 					} else if state == in.Health[m].State {
 						streak[n] = 0
 					} else if streak[n] >= needed {
-						in.Health[m], streak[n] = site.Health{State: state, Since: now}, 0
+						in.Health[m], streak[n] = site.Verdict{State: state, Since: now}, 0
 					}
 					usage := &site.Usage{Settled: s.Sequence, Services: map[string]map[int]uint32{serviceName: {}}}
 					in.Redirectors[m.Backend] = decide.Redirector{Usage: usage}

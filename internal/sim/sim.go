@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"time"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -35,8 +34,8 @@ func backendNumber(address netip.Addr) int {
 }
 
 // configure returns a site of one service. Backend n has weights[n], and is absent if that is negative.
-func configure(table site.Table, buckets int, weights []int) *config.Services {
-	svc := config.Service{DrainDeadline: never, Frontend: site.Frontend{
+func configure(table site.Table, buckets int, weights []int) *site.Spec {
+	svc := site.Service{DrainDeadline: never, Frontend: site.Frontend{
 		Name: serviceName, Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.10/32")}, Protocol: site.TCP,
 		Ports: []site.PortRange{{First: 80, Last: 80}}, Engine: site.XDP, Table: table, Encap: site.GUE, Hash: site.HashFlow,
 	}}
@@ -46,10 +45,10 @@ func configure(table site.Table, buckets int, weights []int) *config.Services {
 	for n, weight := range weights {
 		if weight >= 0 {
 			address := netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)})
-			svc.Backends = append(svc.Backends, config.Backend{Name: backendName(n), Address: address, Weight: uint32(weight)})
+			svc.Backends = append(svc.Backends, site.Backend{Name: backendName(n), Address: address, Weight: uint32(weight)})
 		}
 	}
-	return &config.Services{Services: []config.Service{svc}}
+	return &site.Spec{Services: []site.Service{svc}}
 }
 
 func lifetime(r *rand.Rand, median time.Duration) time.Duration {

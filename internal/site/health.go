@@ -5,8 +5,8 @@ import "time"
 // Membership names a backend of one service.
 type Membership struct{ Service, Backend string }
 
-// Health is the verdict of a backend's checks.
-type Health struct {
+// Verdict is the outcome of a backend's checks.
+type Verdict struct {
 	State HealthState
 	// Since is when the state last changed between Up and failing. It is zero for a first verdict of Up.
 	Since time.Time

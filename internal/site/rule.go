@@ -137,8 +137,8 @@ func (r *Rule) Check() error {
 
 func (r *Rule) checkLists() error {
 	for _, p := range slices.Concat(r.Sources, r.Destinations) {
-		if !p.IsValid() || p != p.Masked() || p.Addr().Is4In6() {
-			return fmt.Errorf("%v is not a plain prefix, such as 192.0.2.0/24", p)
+		if err := CheckPrefix(p); err != nil {
+			return fmt.Errorf("%v %w", p, err)
 		}
 	}
 	for _, ports := range slices.Concat(r.SourcePorts, r.Ports) {

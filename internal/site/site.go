@@ -1,4 +1,5 @@
-// Package site holds the nouns that configuration files, snapshots and the API share.
+// Package site is the one model of what is wanted of a site, and of what makes that valid. Every source of services
+// produces a Spec, and none has rules of its own. It does no I/O.
 package site
 
 import (
@@ -69,9 +70,6 @@ type Session struct {
 	Length uint8 `json:"length"`
 }
 
-// MaxSessionLength is the most bytes that HashSession hashes.
-const MaxSessionLength = 16
-
 // Stage says which balancers announce a service.
 type Stage string
 
@@ -96,8 +94,21 @@ type Role string
 
 // The roles. A host may have both.
 const (
-	Balancer Role = "balancer"
-	Backend  Role = "backend"
+	RoleBalancer Role = "balancer"
+	RoleBackend  Role = "backend"
+)
+
+// The words that each setting can be.
+var (
+	Protocols = []Protocol{TCP, UDP}
+	UDPModes  = []UDPMode{Connected, Datagram}
+	Engines   = []Engine{IPVS, XDP}
+	Tables    = []Table{Maglev, Adaptive}
+	Encaps    = []Encap{FOU, GUE}
+	Hashes    = []Hash{HashFlow, HashSource, HashQUIC, HashSession}
+	Stages    = []Stage{Standby, Canary, Live}
+	WhenDowns = []WhenDown{Keep, Withdraw}
+	Roles     = []Role{RoleBalancer, RoleBackend}
 )
 
 // PortRange is the ports from First to Last, both included.
@@ -108,6 +119,9 @@ type PortRange struct {
 
 // Contains reports whether port is in the range.
 func (r PortRange) Contains(port uint16) bool { return r.First <= port && port <= r.Last }
+
+// Overlaps reports whether the two ranges have a port in common.
+func (r PortRange) Overlaps(o PortRange) bool { return r.First <= o.Last && o.First <= r.Last }
 
 // Tunnel holds the site's tunnel settings.
 type Tunnel struct {
@@ -166,4 +180,15 @@ func (f *Frontend) Serves(flow Flow) bool {
 // AnnouncedBy reports whether the service's stage lets a balancer announce it.
 func (f *Frontend) AnnouncedBy(balancer string) bool {
 	return f.Stage != Standby && (f.Stage != Canary || slices.Contains(f.Canary, balancer))
+}
+
+// SharesAddress reports whether the two services have a VIP in common.
+func (f *Frontend) SharesAddress(o *Frontend) bool {
+	return slices.ContainsFunc(f.Addresses, func(p netip.Prefix) bool { return slices.ContainsFunc(o.Addresses, p.Overlaps) })
+}
+
+// Overlaps reports whether some packet is addressed to both services.
+func (f *Frontend) Overlaps(o *Frontend) bool {
+	return f.Protocol == o.Protocol && f.SharesAddress(o) &&
+		slices.ContainsFunc(f.Ports, func(r PortRange) bool { return slices.ContainsFunc(o.Ports, r.Overlaps) })
 }

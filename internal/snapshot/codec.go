@@ -6,11 +6,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"fairlead/internal/statefile"
+	"fairlead/internal/envelope"
 	"fairlead/internal/table"
 )
 
-var format = statefile.Format[Snapshot]{Kind: "snapshot", Version: 1}
+var format = envelope.Format[Snapshot]{Kind: "snapshot", Version: 1}
 
 // Encode returns the snapshot with its format version and checksum, as it is sent and stored.
 func (s *Snapshot) Encode() ([]byte, error) { return format.Encode(s) }
@@ -36,7 +36,7 @@ func (s *Snapshot) Validate() error {
 			err = errors.New("it is listed twice, or out of order")
 		}
 		if err != nil {
-			return fmt.Errorf("snapshot %d is %w: service %q: %w", s.Sequence, statefile.ErrDamaged, svc.Name, err)
+			return fmt.Errorf("snapshot %d is %w: service %q: %w", s.Sequence, envelope.ErrDamaged, svc.Name, err)
 		}
 	}
 	return nil

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
-	"fairlead/internal/statefile"
 	"fairlead/internal/table"
 )
 
@@ -73,7 +73,7 @@ func TestInconsistentSnapshotIsDamaged(t *testing.T) {
 	} {
 		s := example()
 		edit(s)
-		if _, err := Decode(encode(t, s)); !errors.Is(err, statefile.ErrDamaged) || !strings.Contains(err.Error(), want) {
+		if _, err := Decode(encode(t, s)); !errors.Is(err, envelope.ErrDamaged) || !strings.Contains(err.Error(), want) {
 			t.Errorf("error %v, want %q", err, want)
 		}
 	}
@@ -84,7 +84,7 @@ func FuzzDecode(f *testing.F) {
 	_, body, _ := strings.Cut(string(encode(f, example())), `"body":`)
 	f.Add(strings.TrimSuffix(body, "}\n"))
 	f.Fuzz(func(t *testing.T, body string) {
-		s, err := Decode([]byte(`{"kind":"snapshot","format":1,"checksum":"` + statefile.Checksum([]byte(body)) + `","body":` + body + "}"))
+		s, err := Decode([]byte(`{"kind":"snapshot","format":1,"checksum":"` + envelope.Checksum([]byte(body)) + `","body":` + body + "}"))
 		if err != nil {
 			return
 		}

@@ -15,9 +15,6 @@ import (
 	"fairlead/internal/table"
 )
 
-// MaxBuckets is the size of the largest adaptive table.
-const MaxBuckets = 1 << 20
-
 // bucketSize is the length of a bucket before compression.
 const bucketSize = 2 + 2 + 8
 
@@ -56,7 +53,7 @@ func (s *Slots) MarshalText() ([]byte, error) {
 // UnmarshalText reads what MarshalText wrote.
 func (s *Slots) UnmarshalText(text []byte) error {
 	packed := base64.NewDecoder(base64.StdEncoding, bytes.NewReader(text))
-	data, err := io.ReadAll(io.LimitReader(flate.NewReader(packed), MaxBuckets*bucketSize+1))
+	data, err := io.ReadAll(io.LimitReader(flate.NewReader(packed), site.MaxBuckets*bucketSize+1))
 	if err != nil {
 		return fmt.Errorf("unpack a table: %w", err)
 	}

@@ -1,3 +1,4 @@
+// Package statefile keeps values across restarts, in files that are replaced atomically.
 package statefile
 
 import (
@@ -7,6 +8,8 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+
+	"fairlead/internal/envelope"
 
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
@@ -39,7 +42,7 @@ func Read[T any](path string, decode func([]byte) (*T, error), log *slog.Logger)
 		return nil, err
 	}
 	value, err := decode(data)
-	if errors.Is(err, ErrDamaged) {
+	if errors.Is(err, envelope.ErrDamaged) {
 		aside := path + ".damaged"
 		log.Error("starting without the stored state", "file", path, "cause", err, "kept_as", aside)
 		return nil, os.Rename(path, aside)

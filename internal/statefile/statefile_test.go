@@ -7,16 +7,18 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+
+	"fairlead/internal/envelope"
 )
 
 type note struct{ Text string }
 
 var (
-	format = Format[note]{Kind: "note", Version: 1}
+	format = envelope.Format[note]{Kind: "note", Version: 1}
 	quiet  = slog.New(slog.DiscardHandler)
 )
 
-func store(t *testing.T, f Format[note], edit func([]byte) []byte) string {
+func store(t *testing.T, f envelope.Format[note], edit func([]byte) []byte) string {
 	t.Helper()
 	data, err := f.Encode(&note{"<hello>"})
 	if err != nil {
@@ -56,8 +58,8 @@ func TestDamagedFileIsSetAside(t *testing.T) {
 }
 
 func TestLaterFormatIsRefusedAndKept(t *testing.T) {
-	path := store(t, Format[note]{Kind: "note", Version: 2}, bytes.Clone)
-	if _, err := Read(path, format.Decode, quiet); err == nil || errors.Is(err, ErrDamaged) {
+	path := store(t, envelope.Format[note]{Kind: "note", Version: 2}, bytes.Clone)
+	if _, err := Read(path, format.Decode, quiet); err == nil || errors.Is(err, envelope.ErrDamaged) {
 		t.Errorf("got %v", err)
 	}
 	if _, err := os.Stat(path); err != nil {

@@ -12,12 +12,6 @@ const (
 	aliasMask = 0x0fffffff
 )
 
-// The ranges that hold all aliases.
-var (
-	AliasRange4 = netip.MustParsePrefix("240.0.0.0/4")
-	AliasRange6 = netip.MustParsePrefix("fd46:4c42:fd46:4c42::/96")
-)
-
 // Aliases gives each of a site's backends its alias. The order of the argument and repeats in it do not matter.
 func Aliases(backends []netip.Addr) map[netip.Addr]netip.Addr {
 	sorted := slices.Clone(backends)

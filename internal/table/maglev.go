@@ -8,8 +8,8 @@ import (
 	"fairlead/internal/site"
 )
 
-// MaglevSize is the number of buckets in the mh table of a stock kernel.
-const MaglevSize = 4093
+// MaglevSize is the number of buckets in a maglev table.
+const MaglevSize = site.MaglevBuckets
 
 // MaxBackends is the most backends that a column's 16-bit entries can name.
 const MaxBackends = 1<<16 - 1

@@ -41,7 +41,7 @@ type Balancer struct {
 
 func ipvsConfig(cfg *config.Agent, log *slog.Logger) ipvsengine.Config {
 	engine := ipvsengine.Config{IPTables: string(cfg.Iptables), Sources: cfg.Addresses, Interfaces: cfg.Interfaces, StateDir: cfg.State, Logger: log}
-	if slices.Contains(cfg.Roles, site.Backend) && slices.Contains(cfg.Roles, site.Balancer) {
+	if slices.Contains(cfg.Roles, site.RoleBackend) && slices.Contains(cfg.Roles, site.RoleBalancer) {
 		engine.DecapsulatedMark = decapsulatedMark
 	}
 	return engine
@@ -54,7 +54,7 @@ func NewBalancer(cfg *config.Agent, log *slog.Logger) (*Balancer, error) {
 		lacks:      map[site.Engine]error{site.IPVS: errNotAllowed, site.XDP: errNotAllowed},
 		ipvsDrift:  map[string]uint64{},
 	}
-	if slices.Contains(cfg.Roles, site.Backend) {
+	if slices.Contains(cfg.Roles, site.RoleBackend) {
 		b.backend = cfg.Name
 	}
 	if slices.Contains(cfg.Engines, site.IPVS) {

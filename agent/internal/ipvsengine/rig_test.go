@@ -43,7 +43,7 @@ func newRig(tb testing.TB) *rig {
 // addBackend adds a stock backend, which is known by its IPv6 address or its IPv4 one.
 func (r *rig) addBackend(tb testing.TB, name string, overIPv6 bool) snapshot.Backend {
 	tb.Helper()
-	h, err := r.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}, Stock: true})
+	h, err := r.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBackend}, Stock: true})
 	labtest.Must(tb, err)
 	address := h.IPv4
 	if overIPv6 {

@@ -16,7 +16,7 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-var web = config.CatalogQuery{Service: "web"}
+var web = site.CatalogQuery{Service: "web"}
 
 func address(node string) netip.Addr { return netip.AddrFrom4([4]byte{198, 51, 100, node[0]}) }
 
@@ -45,7 +45,7 @@ func TestBadNewsCountsOnlyOnceItHasLasted(t *testing.T) {
 		second       int
 		answer, want string
 	}
-	file := &config.Services{Services: []config.Service{{Frontend: site.Frontend{Name: "web"}, Consul: web}}}
+	file := &site.Spec{Services: []site.Service{{Frontend: site.Frontend{Name: "web"}, Consul: web}}}
 	for name, steps := range map[string][]step{
 		"a failed check":            {{0, "a b", "a b"}, {1, "a b!", "a b"}, {2, "a b!", "a b!"}, {3, "a b", "a b"}},
 		"a Consul agent's restart":  {{0, "a b", "a b"}, {1, "a", "a b"}, {5, "a b?", "a b"}, {10, "a b?", "a b"}, {11, "a b", "a b"}, {12, "a b?", "a b"}},
@@ -58,14 +58,14 @@ func TestBadNewsCountsOnlyOnceItHasLasted(t *testing.T) {
 		"an outage is not evidence": {{0, "a b", "a b"}, {1, "a b?", "a b"}, {2, noAnswer, "a b"}, {60, "a b?", "a b"}},
 		"a new conductor":           {{0, noAnswer, "a? b?"}, {1, "a?", "a? b?"}, {2, "a", "a b?"}, {11, "a", "a"}},
 	} {
-		tracker := NewTracker(10*time.Second, []config.Backend{{Name: "a", Address: address("a")}, {Name: "b", Address: address("b")}})
+		tracker := NewTracker(10*time.Second, []site.Backend{{Name: "a", Address: address("a")}, {Name: "b", Address: address("b")}})
 		for _, s := range steps {
 			if s.answer == noAnswer {
 				tracker.Pause()
 			} else {
 				tracker.Observe(answer(s.answer), time.Unix(int64(s.second), 0))
 			}
-			if got := describe(Resolve(file, nil, map[config.CatalogQuery]*Tracker{web: tracker})); got != s.want {
+			if got := describe(Resolve(file, nil, map[site.CatalogQuery]*Tracker{web: tracker})); got != s.want {
 				t.Errorf("%s: at %d s got %q, want %q", name, s.second, got, s.want)
 			}
 		}
@@ -95,7 +95,7 @@ func TestBackendsKeepToTheRulesOfTheServicesFile(t *testing.T) {
 		{Node: "local", Address: "127.0.0.1"},
 		{Node: "vip", Address: "192.0.2.3"},
 	}, time.Now())
-	r := Resolve(file, published, map[config.CatalogQuery]*Tracker{web: tracker})
+	r := Resolve(file, published, map[site.CatalogQuery]*Tracker{web: tracker})
 
 	var got []string
 	for _, b := range r.Backends["web"] {

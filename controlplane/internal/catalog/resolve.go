@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
@@ -16,15 +15,15 @@ import (
 // Result is what the catalog adds to a site.
 type Result struct {
 	// Backends are by service name, in address order.
-	Backends map[string][]config.Backend
-	Verdicts map[site.Membership]site.Health
+	Backends map[string][]site.Backend
+	Verdicts map[site.Membership]site.Verdict
 	Problems []string
 }
 
 // Resolve gives each service that names a query its tracker's backends, within the rules that the services file's
 // own backends keep. The published snapshot, which may be nil, has the names that are still in use.
-func Resolve(file *config.Services, published *snapshot.Snapshot, trackers map[config.CatalogQuery]*Tracker) Result {
-	r := Result{Backends: map[string][]config.Backend{}, Verdicts: map[site.Membership]site.Health{}}
+func Resolve(file *site.Spec, published *snapshot.Snapshot, trackers map[site.CatalogQuery]*Tracker) Result {
+	r := Result{Backends: map[string][]site.Backend{}, Verdicts: map[site.Membership]site.Verdict{}}
 	hosts := newHosts(file, published)
 	for i := range file.Services {
 		svc := &file.Services[i]
@@ -37,14 +36,14 @@ func Resolve(file *config.Services, published *snapshot.Snapshot, trackers map[c
 	return r
 }
 
-func (r *Result) fill(svc *config.Service, t *Tracker, hosts *hosts) (problems []string) {
+func (r *Result) fill(svc *site.Service, t *Tracker, hosts *hosts) (problems []string) {
 	problems = slices.Clone(t.unusable)
 	if t.empty {
 		problems = append(problems, fmt.Sprintf("the catalog lists no usable instance of %q, so the last %d backends stay; check the name, the tag and the token",
 			svc.Consul.Service, len(t.members)))
 	}
 	room := min(table.MaglevSize, cmp.Or(svc.Buckets, table.MaglevSize))
-	var backends []config.Backend
+	var backends []site.Backend
 	for _, address := range slices.SortedFunc(maps.Keys(t.members), netip.Addr.Compare) {
 		m := t.members[address]
 		if hosts.isVIP(address) {
@@ -55,7 +54,7 @@ func (r *Result) fill(svc *config.Service, t *Tracker, hosts *hosts) (problems [
 			problems = append(problems, fmt.Sprintf("the catalog lists %d backends, and the table has room for %d", len(t.members), room))
 			break
 		}
-		b := config.Backend{Name: hosts.name(m.node, address), Address: address, Weight: m.weight}
+		b := site.Backend{Name: hosts.name(m.node, address), Address: address, Weight: m.weight}
 		backends = append(backends, b)
 		// Where the conductor has checks of its own, only they can pass a backend.
 		if m.health.State == site.Failing || (m.health.State == site.Up && svc.Health == nil) {
@@ -78,7 +77,7 @@ type hosts struct {
 	lengths map[int]bool
 }
 
-func newHosts(file *config.Services, published *snapshot.Snapshot) *hosts {
+func newHosts(file *site.Spec, published *snapshot.Snapshot) *hosts {
 	h := &hosts{names: map[netip.Addr]string{}, holders: map[string]netip.Addr{}, vips: map[netip.Prefix]bool{}, lengths: map[int]bool{}}
 	if published != nil {
 		for i := range published.Services {
@@ -110,7 +109,7 @@ func (h *hosts) isVIP(address netip.Addr) bool {
 // name prefers the node's, which by default is also that of the agent on it.
 func (h *hosts) name(node string, address netip.Addr) string {
 	if h.names[address] == "" {
-		if holder, taken := h.holders[node]; (taken && holder != address) || config.CheckName(node) != nil {
+		if holder, taken := h.holders[node]; (taken && holder != address) || site.CheckName(node) != nil {
 			node = address.String()
 		}
 		h.names[address], h.holders[node] = node, address

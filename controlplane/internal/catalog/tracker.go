@@ -27,13 +27,13 @@ type Tracker struct {
 type member struct {
 	node   string
 	weight uint32
-	health site.Health
+	health site.Verdict
 	// doubted is since when it has not been passing, and critical since when it has failed while others pass.
 	doubted, critical time.Time
 }
 
 // NewTracker starts from the backends that the service had, with no verdicts.
-func NewTracker(grace time.Duration, backends []config.Backend) *Tracker {
+func NewTracker(grace time.Duration, backends []site.Backend) *Tracker {
 	t := &Tracker{grace: grace, members: map[netip.Addr]*member{}}
 	for _, b := range backends {
 		t.members[b.Address] = &member{node: b.Name, weight: b.Weight}

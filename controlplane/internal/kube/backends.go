@@ -10,7 +10,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/utils/ptr"
 
-	"fairlead/internal/config"
+	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
 
@@ -49,7 +49,7 @@ func countPods(list []*discoveryv1.EndpointSlice) (ready, terminating pods) {
 }
 
 // chooseBackends returns a Service's backends and their check. The conductor drains a node that is left out.
-func (p *planner) chooseBackends(s *subject) ([]config.Backend, *config.Health) {
+func (p *planner) chooseBackends(s *subject) ([]site.Backend, *site.HealthCheck) {
 	ready, terminating := countPods(p.slices[s.name])
 	if len(ready)+len(terminating) == 0 {
 		s.warn(reasonNoEndpoints, "the Service has no ready endpoint; check its selector and its pods")
@@ -95,7 +95,7 @@ func (s *subject) warnOfNodes(flaws map[string]string) {
 }
 
 // hosting returns the nodes that have pods, weighted by their number, and the flaws of those that it leaves out.
-func (f *fleet) hosting(counts pods) (backends []config.Backend, flaws map[string]string) {
+func (f *fleet) hosting(counts pods) (backends []site.Backend, flaws map[string]string) {
 	var nodes []*node
 	flaws = map[string]string{}
 	for name := range counts {
@@ -114,9 +114,9 @@ func (f *fleet) hosting(counts pods) (backends []config.Backend, flaws map[strin
 }
 
 // httpCheck returns the check of one of kube-proxy's ports, or none for port 0.
-func httpCheck(port uint16) *config.Health {
+func httpCheck(port uint16) *site.HealthCheck {
 	if port == 0 {
 		return nil
 	}
-	return &config.Health{Probe: config.ProbeHTTP, Port: port, Path: "/healthz", Interval: 2 * time.Second, Timeout: 2 * time.Second, Rise: 1, Fall: 3}
+	return &site.HealthCheck{Probe: site.ProbeHTTP, Port: port, Path: "/healthz", Interval: 2 * time.Second, Timeout: 2 * time.Second, Rise: 1, Fall: 3}
 }

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
+	"fairlead/internal/site"
 
-	"fairlead/internal/config"
+	corev1 "k8s.io/api/core/v1"
 )
 
 func TestPolicyLocalFollowsThePods(t *testing.T) {
@@ -96,7 +96,7 @@ func TestSubsetsAreStableAndSpreadOverZones(t *testing.T) {
 		if fmt.Sprint(zones) != "map[a:3 b:3 c:3]" {
 			t.Fatalf("%s has the zones %v", name, zones)
 		}
-		left := slices.DeleteFunc(slices.Clone(before.subset(name)), func(b config.Backend) bool { return slices.Contains(after.subset(name), b) })
+		left := slices.DeleteFunc(slices.Clone(before.subset(name)), func(b site.Backend) bool { return slices.Contains(after.subset(name), b) })
 		if len(left) > 1 {
 			t.Fatalf("one more node took %v from %s", left, name)
 		}

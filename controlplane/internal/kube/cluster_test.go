@@ -16,6 +16,7 @@ import (
 	"fairlead/internal/config"
 	"fairlead/internal/lab/kubelab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 )
 
 // shared is the cluster of all tests. Each has a namespace, a class and addresses of its own.
@@ -57,7 +58,7 @@ type bench struct {
 
 	mu         sync.Mutex
 	cfg        *config.Kubernetes
-	services   []config.Service
+	services   []site.Service
 	deliveries int
 	refusal    error
 }
@@ -108,7 +109,7 @@ func (b *bench) Site() (site Site) {
 	return site
 }
 
-func (b *bench) Deliver(_ context.Context, _, services []config.Service) (err error) {
+func (b *bench) Deliver(_ context.Context, _, services []site.Service) (err error) {
 	b.locked(func() {
 		if b.deliveries, err = b.deliveries+1, b.refusal; err == nil {
 			b.services = services
@@ -117,7 +118,7 @@ func (b *bench) Deliver(_ context.Context, _, services []config.Service) (err er
 	return err
 }
 
-func (b *bench) served() (services []config.Service) {
+func (b *bench) served() (services []site.Service) {
 	b.locked(func() { services = b.services })
 	return services
 }
@@ -129,10 +130,10 @@ func (b *bench) create(name, annotations, spec string) {
 }
 
 // await waits until the conductor has a service that satisfies cond.
-func (b *bench) await(name, what string, cond func(config.Service) bool) {
+func (b *bench) await(name, what string, cond func(site.Service) bool) {
 	b.t.Helper()
 	labtest.Eventually(b.t, name+" "+what, func() bool {
-		return slices.ContainsFunc(b.served(), func(svc config.Service) bool { return svc.Name == b.Namespace+"/"+name && cond(svc) })
+		return slices.ContainsFunc(b.served(), func(svc site.Service) bool { return svc.Name == b.Namespace+"/"+name && cond(svc) })
 	})
 }
 
@@ -140,7 +141,7 @@ func (b *bench) await(name, what string, cond func(config.Service) bool) {
 func (b *bench) awaitAddress(name string, n int) {
 	b.t.Helper()
 	want := []netip.Addr{b.address(n)}
-	b.await(name, fmt.Sprint("at ", want), func(svc config.Service) bool { return slices.Equal(svc.Addresses, prefixes(want)) })
+	b.await(name, fmt.Sprint("at ", want), func(svc site.Service) bool { return slices.Equal(svc.Addresses, prefixes(want)) })
 	if got := b.Services()[name].Addresses(); !slices.Equal(got, want) {
 		b.t.Fatalf("the status of %s has %v, want %v", name, got, want)
 	}

@@ -10,9 +10,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
+	"fairlead/internal/site"
 
-	"fairlead/internal/config"
+	corev1 "k8s.io/api/core/v1"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 type Conductor interface {
 	Site() Site
 	// Deliver replaces the services from Kubernetes, if they are still those served. It returns nil once they are stored.
-	Deliver(ctx context.Context, served, next []config.Service) error
+	Deliver(ctx context.Context, served, next []site.Service) error
 }
 
 // Controller serves a cluster's Services. Each pass plans for all of them from the informers' caches, so the order of

@@ -16,13 +16,14 @@ import (
 	"fairlead/internal/config"
 	"fairlead/internal/lab/kubelab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 )
 
 func TestAServiceIsDeletedOnlyOnceTheConductorHasDroppedIt(t *testing.T) {
 	b := newBench(t, 1)
 	b.start()
 	b.create("web", "", "ipFamilyPolicy: RequireDualStack")
-	b.await("web", "in both families", func(svc config.Service) bool { return len(svc.Addresses) == 2 })
+	b.await("web", "in both families", func(svc site.Service) bool { return len(svc.Addresses) == 2 })
 	svc := b.Services()["web"]
 	if ingress := svc.Status.LoadBalancer.Ingress; len(ingress) != 2 || ingress[0].IPMode != "VIP" || len(svc.Metadata.Finalizers) != 1 {
 		t.Fatalf("the Service is %+v; want two addresses of mode VIP, and a finalizer", svc)
@@ -124,7 +125,7 @@ func TestSlicesAreUnitedAndOtherClassesAreNeverWritten(t *testing.T) {
 	b.start()
 	b.awaitAddress("empty", 2)
 	b.SetSlice("three-c", "three", "{port: 80}", pod(3))
-	b.await("three", "with three pods", func(svc config.Service) bool { return len(svc.Backends) == 1 && svc.Backends[0].Weight == 3 })
+	b.await("three", "with three pods", func(svc site.Service) bool { return len(svc.Backends) == 1 && svc.Backends[0].Weight == 3 })
 
 	b.AwaitEvent("empty", reasonNoEndpoints, "no ready endpoint")
 	if conditions := b.Services()["three"].Status.Conditions; len(conditions) != 1 || conditions[0].Status != "True" {
@@ -224,7 +225,7 @@ func TestAClusterThatIsOnlyPartlyReadChangesNothing(t *testing.T) {
 	client, err := NewClient(&config.Kubernetes{Kubeconfig: path}, quiet)
 	labtest.Must(t, err)
 
-	b := &bench{t: t, controller: NewController(client, quiet), cfg: &config.Kubernetes{}, services: make([]config.Service, 1)}
+	b := &bench{t: t, controller: NewController(client, quiet), cfg: &config.Kubernetes{}, services: make([]site.Service, 1)}
 	b.start()
 	labtest.Eventually(t, "all but the EndpointSlices to be read", func() bool {
 		w := b.controller.watcher.Load()

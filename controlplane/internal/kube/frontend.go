@@ -10,9 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
-	"fairlead/internal/snapshot"
 )
 
 const (
@@ -25,9 +23,9 @@ const (
 
 // template returns what a Service's TCP and UDP services have in common, less the backends. Where a setting is bad,
 // the one in force stays. It reports false if the Service cannot be served safely.
-func (p *planner) template(s *subject, addresses []netip.Addr) (config.Service, bool) {
+func (p *planner) template(s *subject, addresses []netip.Addr) (site.Service, bool) {
 	before := p.previousOf(s.name)
-	svc := config.Service{DrainDeadline: s.drainDeadline(before.DrainDeadline)}
+	svc := site.Service{DrainDeadline: s.drainDeadline(before.DrainDeadline)}
 	f := &svc.Frontend
 	f.Addresses, f.Hash, f.WhenDown = prefixes(addresses), site.HashFlow, site.Keep
 	if s.Spec.SessionAffinity == corev1.ServiceAffinityClientIP {
@@ -82,8 +80,8 @@ func (p *planner) chooseBuckets(s *subject, before int) int {
 	n, err := strconv.Atoi(text)
 	switch {
 	case text == "":
-	case err != nil || n < defaultBuckets || n > snapshot.MaxBuckets || n&(n-1) != 0:
-		s.warn(reasonInvalid, "annotation %s: %q is not a power of two from %d to %d", annotationBuckets, text, defaultBuckets, snapshot.MaxBuckets)
+	case err != nil || n < defaultBuckets || n > site.MaxBuckets || n&(n-1) != 0:
+		s.warn(reasonInvalid, "annotation %s: %q is not a power of two from %d to %d", annotationBuckets, text, defaultBuckets, site.MaxBuckets)
 	case n > before && p.buckets+n-before > bucketBudget:
 		s.warn(reasonInvalid, "annotation %s: the site's tables would have more than %d buckets in all; ask for fewer", annotationBuckets, bucketBudget)
 	default:

@@ -10,9 +10,9 @@ import (
 	"slices"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
+	"fairlead/internal/site"
 
-	"fairlead/internal/config"
+	corev1 "k8s.io/api/core/v1"
 )
 
 // autoscalerTaint marks a node that the cluster autoscaler is about to delete.
@@ -51,8 +51,8 @@ func (n *node) excluded() bool {
 	return excluded
 }
 
-func (n *node) backend(weight uint32) config.Backend {
-	return config.Backend{Name: n.name, Address: n.addresses[0], Weight: weight}
+func (n *node) backend(weight uint32) site.Backend {
+	return site.Backend{Name: n.name, Address: n.addresses[0], Weight: weight}
 }
 
 const noAddress = "it has no address"
@@ -72,10 +72,10 @@ type fleet struct {
 	// candidates are the nodes for policy Cluster.
 	candidates []*node
 	size       int
-	chosen     [subsets][]config.Backend
+	chosen     [subsets][]site.Backend
 }
 
-func newFleet(nodes []node, file []config.Service, equipped map[string]bool, size int) *fleet {
+func newFleet(nodes []node, file []site.Service, equipped map[string]bool, size int) *fleet {
 	f := &fleet{usable: map[string]*node{}, flaws: map[string]string{}, equipped: equipped, size: size}
 	addressOf, nameOf := map[string]netip.Addr{}, map[netip.Addr]string{}
 	for i := range file {
@@ -105,7 +105,7 @@ func newFleet(nodes []node, file []config.Service, equipped map[string]bool, siz
 }
 
 // flaw says why the node cannot be a backend beside those that are known, if so.
-func (n *node) flaw(file []config.Service, addressOf map[string]netip.Addr, nameOf map[netip.Addr]string) string {
+func (n *node) flaw(file []site.Service, addressOf map[string]netip.Addr, nameOf map[netip.Addr]string) string {
 	if len(n.addresses) == 0 {
 		return noAddress
 	}
@@ -121,7 +121,7 @@ func (n *node) flaw(file []config.Service, addressOf map[string]netip.Addr, name
 			return fmt.Sprintf("its address %v is a VIP of service %q", address, file[i].Name)
 		}
 	}
-	if err := config.CheckName(n.name); err != nil {
+	if err := site.CheckName(n.name); err != nil {
 		return "its name " + err.Error()
 	}
 	return ""
@@ -147,7 +147,7 @@ func prefer(nodes []*node, good func(*node) bool) []*node {
 
 // subset returns a Service's nodes under policy Cluster. Each zone ranks its nodes by a hash, and zones take turns, so
 // a node that comes or goes replaces at most one other.
-func (f *fleet) subset(service string) []config.Backend {
+func (f *fleet) subset(service string) []site.Backend {
 	number := hash(service) % subsets
 	if f.chosen[number] != nil {
 		return f.chosen[number]
@@ -182,6 +182,6 @@ func hash(text string) uint64 {
 	return binary.BigEndian.Uint64(sum[:])
 }
 
-func sortBackends(backends []config.Backend) {
-	slices.SortFunc(backends, func(a, b config.Backend) int { return cmp.Compare(a.Name, b.Name) })
+func sortBackends(backends []site.Backend) {
+	slices.SortFunc(backends, func(a, b site.Backend) int { return cmp.Compare(a.Name, b.Name) })
 }

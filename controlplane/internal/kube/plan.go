@@ -27,9 +27,9 @@ type cluster struct {
 type Site struct {
 	Config *config.Kubernetes
 	// File holds the services of the services file. They win every clash.
-	File []config.Service
+	File []site.Service
 	// Served holds those that the conductor has from Kubernetes.
-	Served []config.Service
+	Served []site.Service
 	// WithXDP and WithoutXDP count the balancers.
 	WithXDP, WithoutXDP int
 	// Backends has the agents of that role by name, with false for one that is silent.
@@ -50,7 +50,7 @@ type inputs struct {
 // plan is what should be: in the conductor, and in the cluster.
 type plan struct {
 	// services are in order of name. They have only addresses that the cluster has on record.
-	services []config.Service
+	services []site.Service
 	changes  []change
 	granted  map[types.UID]grant
 }
@@ -64,7 +64,7 @@ type planner struct {
 	fleet     *fleet
 	// hosts names the nodes and backends by address.
 	hosts    map[netip.Addr]string
-	previous map[string]config.Service
+	previous map[string]site.Service
 	staged   map[netip.Prefix]site.Frontend
 	buckets  int
 }
@@ -105,7 +105,7 @@ func makePlan(in inputs) plan {
 			result.changes = append(result.changes, change)
 		}
 	}
-	slices.SortFunc(result.services, func(a, b config.Service) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(result.services, func(a, b site.Service) int { return cmp.Compare(a.Name, b.Name) })
 	return result
 }
 
@@ -116,7 +116,7 @@ func oldestFirst(a, b *corev1.Service) int {
 func newPlanner(in inputs) *planner {
 	p := &planner{
 		inputs: in, cfg: in.site.Config, finalizer: finalizerOf(in.site.Config.Class), outside: allocate.Outside{Taken: map[netip.Addr]string{}},
-		hosts: map[netip.Addr]string{}, previous: map[string]config.Service{}, staged: map[netip.Prefix]site.Frontend{},
+		hosts: map[netip.Addr]string{}, previous: map[string]site.Service{}, staged: map[netip.Prefix]site.Frontend{},
 	}
 	for _, pool := range in.site.Config.Pools {
 		p.pools = append(p.pools, allocate.Pool{Name: pool.Name, Ranges: pool.Addresses, Tenants: pool.Namespaces, OnRequest: pool.OnRequest})
@@ -191,7 +191,7 @@ func serviceName(name string, protocol site.Protocol) string {
 }
 
 // previousOf returns one of the services that a Service has now, or the zero value.
-func (p *planner) previousOf(name string) config.Service {
+func (p *planner) previousOf(name string) site.Service {
 	if svc, found := p.previous[name]; found {
 		return svc
 	}
@@ -199,7 +199,7 @@ func (p *planner) previousOf(name string) config.Service {
 }
 
 // translate returns a Service's services: one for each protocol that it has ports of.
-func (p *planner) translate(c *claim, addresses []netip.Addr) (services []config.Service) {
+func (p *planner) translate(c *claim, addresses []netip.Addr) (services []site.Service) {
 	addresses = slices.DeleteFunc(slices.Clone(addresses), func(addr netip.Addr) bool {
 		host, clash := p.hosts[addr]
 		if clash {

@@ -7,7 +7,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -82,7 +81,7 @@ func TestANewServiceWithABadSettingIsNotExposed(t *testing.T) {
 
 func TestTablesMayNotOutgrowTheSite(t *testing.T) {
 	w := newWorld(t)
-	w.site.File = []config.Service{{Frontend: site.Frontend{Buckets: bucketBudget - 1<<20}}}
+	w.site.File = []site.Service{{Frontend: site.Frontend{Buckets: bucketBudget - 1<<20}}}
 	w.add("a", "buckets=1048576")
 	w.expect()
 	w.add("b", "buckets=65536")
@@ -141,13 +140,13 @@ func TestClashesWithTheServicesFileAffectNothingElse(t *testing.T) {
 	w.add("local").Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
 	w.expect()
 
-	filed := config.Service{Frontend: site.Frontend{Name: "ns/named", Protocol: site.TCP, Ports: []site.PortRange{{First: 1, Last: 99}}}}
+	filed := site.Service{Frontend: site.Frontend{Name: "ns/named", Protocol: site.TCP, Ports: []site.PortRange{{First: 1, Last: 99}}}}
 	filed.Addresses = []netip.Prefix{netip.MustParsePrefix("192.0.2.0/31")}
-	w.site.File = []config.Service{filed}
+	w.site.File = []site.Service{filed}
 	w.expect(`web Clash: service "ns/named" of the services file has tcp port 80`, "named Clash: the services file has a service named")
 	w.is("[443] [192.0.2.1] 2", w.service("web").Ports, shown(web), len(w.served))
 
-	w.site.File[0].Backends = []config.Backend{{Name: "n2", Address: netip.MustParseAddr("10.9.9.9")}, {Name: "db", Address: w.nodes[2].addresses[0]}}
+	w.site.File[0].Backends = []site.Backend{{Name: "n2", Address: netip.MustParseAddr("10.9.9.9")}, {Name: "db", Address: w.nodes[2].addresses[0]}}
 	w.expect("web NodeUnusable: node n2 is left out: it is 10.0.0.2, and the backend of that name", "named NodeUnusable")
 	w.is("[n1=1] [n1=1]", w.weights("web"), w.weights("local"))
 

@@ -11,11 +11,11 @@ import (
 	"time"
 
 	"fairlead/controlplane/internal/store"
-	"fairlead/internal/config"
+	"fairlead/internal/envelope"
 	"fairlead/internal/lab/kubelab"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 const (
@@ -44,7 +44,7 @@ func lead(t *testing.T, seat string, leaseTime time.Duration) tenure {
 }
 
 func stateOf(text string) *store.State {
-	return &store.State{Config: &config.Services{}, Snapshot: &snapshot.Snapshot{Reason: text}}
+	return &store.State{Config: &site.Spec{}, Snapshot: &snapshot.Snapshot{Reason: text}}
 }
 
 func (s tenure) save(t *testing.T, text string) {
@@ -159,7 +159,7 @@ func TestStore(t *testing.T) {
 		a = lead(t, "a", forever)
 		a.want(t, text)
 		labtest.Must(t, shared.Do(t.Context(), http.MethodDelete, secretsPath+"/"+names[1], "", nil))
-		if _, err := a.Load(t.Context()); !errors.Is(err, statefile.ErrDamaged) {
+		if _, err := a.Load(t.Context()); !errors.Is(err, envelope.ErrDamaged) {
 			t.Errorf("without a part, Load gave %v", err)
 		}
 		a.save(t, "small")

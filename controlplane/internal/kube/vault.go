@@ -17,7 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"fairlead/controlplane/internal/store"
-	"fairlead/internal/statefile"
+	"fairlead/internal/envelope"
 )
 
 const (
@@ -108,9 +108,9 @@ func (v *vault) read(ctx context.Context) ([]byte, error) {
 		data, err = io.ReadAll(r)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("it is %w, or lacks a part; delete it, and the conductor will adopt its agents' snapshot: %w", statefile.ErrDamaged, err)
+		return nil, fmt.Errorf("it is %w, or lacks a part; delete it, and the conductor will adopt its agents' snapshot: %w", envelope.ErrDamaged, err)
 	}
-	v.stored = statefile.Checksum(data)
+	v.stored = envelope.Checksum(data)
 	return data, nil
 }
 
@@ -120,7 +120,7 @@ func (v *vault) write(ctx context.Context, data []byte) error {
 	if v.active.Err() != nil {
 		return store.ErrDeposed
 	}
-	checksum := statefile.Checksum(data)
+	checksum := envelope.Checksum(data)
 	if checksum == v.stored {
 		return nil
 	}

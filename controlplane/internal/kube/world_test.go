@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"fairlead/internal/config"
+	"fairlead/internal/site"
 )
 
 // world runs plans on objects in memory.
@@ -22,7 +23,7 @@ type world struct {
 	inputs
 	t      *testing.T
 	cfg    *config.Kubernetes
-	served []config.Service
+	served []site.Service
 }
 
 // newWorld has the pools main (192.0.2.1 to 3) and spare (192.0.2.101), and the nodes n1 to n3.
@@ -112,11 +113,11 @@ func (w *world) expect(events ...string) {
 }
 
 // service returns a service, or the zero value.
-func (w *world) service(name string) config.Service {
-	if i := slices.IndexFunc(w.served, func(svc config.Service) bool { return svc.Name == "ns/"+name }); i >= 0 {
+func (w *world) service(name string) site.Service {
+	if i := slices.IndexFunc(w.served, func(svc site.Service) bool { return svc.Name == "ns/"+name }); i >= 0 {
 		return w.served[i]
 	}
-	return config.Service{}
+	return site.Service{}
 }
 
 func (w *world) weights(name string) (weights []string) {

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 
 	"fairlead/internal/consul"
-	"fairlead/internal/statefile"
+	"fairlead/internal/envelope"
 )
 
 // Consul is a Store that several conductors share.
@@ -40,7 +40,7 @@ func (c *Consul) Leader(ctx context.Context) (string, error) { return c.client.L
 // Load implements Store. Damaged state counts as none, since the agents have the snapshot.
 func (c *Consul) Load(ctx context.Context) (*State, error) {
 	state, err := c.load(ctx)
-	if errors.Is(err, statefile.ErrDamaged) {
+	if errors.Is(err, envelope.ErrDamaged) {
 		c.log.Error("starting without the stored state", "cause", err)
 		return nil, nil
 	}

@@ -7,16 +7,15 @@ import (
 	"fmt"
 	"time"
 
-	"fairlead/internal/config"
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/statefile"
 )
 
 // State is all that a conductor must not forget.
 type State struct {
 	// Config is the last accepted services file.
-	Config   *config.Services   `json:"config"`
+	Config   *site.Spec         `json:"config"`
 	Snapshot *snapshot.Snapshot `json:"snapshot"`
 	// File is the services file on disk as it was when Config was accepted.
 	File File `json:"file,omitzero"`
@@ -38,9 +37,9 @@ type File struct {
 
 // Contribution is what a source adds to the services file.
 type Contribution struct {
-	Services []config.Service `json:"services,omitempty"`
+	Services []site.Service `json:"services,omitempty"`
 	// Backends replace those of the file's services, by service name.
-	Backends map[string][]config.Backend `json:"backends,omitempty"`
+	Backends map[string][]site.Backend `json:"backends,omitempty"`
 }
 
 // Agent is what is remembered of an agent.
@@ -68,7 +67,7 @@ type Store interface {
 // ErrDeposed is the refusal of a write by a conductor that is no longer the active one.
 var ErrDeposed = errors.New("another conductor has taken over")
 
-var format = statefile.Format[State]{Kind: "conductor state", Version: 1}
+var format = envelope.Format[State]{Kind: "conductor state", Version: 1}
 
 // Encode returns the stored form of a state.
 func Encode(state *State) ([]byte, error) { return format.Encode(state) }
@@ -84,7 +83,7 @@ func Decode(data []byte) (*State, error) {
 
 func (state *State) check() error {
 	if state.Config == nil || state.Snapshot == nil {
-		return fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", statefile.ErrDamaged)
+		return fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", envelope.ErrDamaged)
 	}
 	return state.Snapshot.Validate()
 }

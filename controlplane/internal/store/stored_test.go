@@ -52,7 +52,7 @@ func TestConductorCarriesOnFromEarlierReleases(t *testing.T) {
 		s := state.Snapshot
 		in := decide.Inputs{Config: state.Config, Overrides: s.Overrides, Probers: s.Probers, Redirectors: map[string]decide.Redirector{}}
 		for _, a := range state.Agents {
-			if slices.Contains(a.Roles, site.Backend) {
+			if slices.Contains(a.Roles, site.RoleBackend) {
 				in.Redirectors[a.Name] = decide.Redirector{}
 			}
 		}

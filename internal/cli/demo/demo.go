@@ -118,14 +118,14 @@ func (d *demo) complaints() (text string) {
 func (d *demo) addHosts() error {
 	for i, name := range []string{"lb1", "lb2"} {
 		engine := d.Engines[i%len(d.Engines)]
-		h, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Balancer}, Engines: []site.Engine{engine}})
+		h, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBalancer}, Engines: []site.Engine{engine}})
 		if err != nil {
 			return err
 		}
 		d.balancers = append(d.balancers, h)
 	}
 	for _, name := range []string{"a", "b", "c", "d"} {
-		if _, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.Backend}}); err != nil {
+		if _, err := d.AddHost(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBackend}}); err != nil {
 			return err
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 	"fairlead/iptables"
@@ -92,14 +91,14 @@ func (f *facts) lacksEngine(engine site.Engine) lack {
 		return lack{cause: "builds for " + f.kernel.arch + " have no IPVS", remedy: "give services `engine: xdp`"}
 	}
 	modules := append([]string{"ip_vs", "ip_vs_mh"}, tunnelModules...)
-	if f.is(site.Backend) {
+	if f.is(site.RoleBackend) {
 		modules = append(modules, "nf_tables")
 	}
 	return f.kernel.lacksModules(modules...)
 }
 
 // engineOf returns the engine on which the agent would run a service, or nothing.
-func (f *facts) engineOf(svc *config.Service) site.Engine {
+func (f *facts) engineOf(svc *site.Service) site.Engine {
 	for _, engine := range []site.Engine{svc.Engine, site.XDP, site.IPVS} {
 		if !f.lacksEngine(engine).certain() && (engine == site.XDP || svc.Table == site.Maglev && svc.Encap == site.FOU) {
 			return engine
@@ -109,7 +108,7 @@ func (f *facts) engineOf(svc *config.Service) site.Engine {
 }
 
 // services returns those of the site that match, which are none while they are unknown.
-func (f *facts) services(match func(*config.Service) bool) (found []*config.Service) {
+func (f *facts) services(match func(*site.Service) bool) (found []*site.Service) {
 	if f.site.services == nil {
 		return nil
 	}
@@ -123,11 +122,11 @@ func (f *facts) services(match func(*config.Service) bool) (found []*config.Serv
 
 // wants reports whether the host forwards with an engine, or may for all that is known.
 func (f *facts) wants(engine site.Engine) bool {
-	if f.conductor != nil || f.agent != nil && !f.is(site.Balancer) || f.lacksEngine(engine).certain() {
+	if f.conductor != nil || f.agent != nil && !f.is(site.RoleBalancer) || f.lacksEngine(engine).certain() {
 		return false
 	}
 	return f.site.services == nil || engine == site.XDP && len(f.site.services.Filter) > 0 ||
-		f.services(func(svc *config.Service) bool { return f.engineOf(svc) == engine }) != nil
+		f.services(func(svc *site.Service) bool { return f.engineOf(svc) == engine }) != nil
 }
 
 func judgeKernel(f *facts) []Finding {
@@ -141,7 +140,7 @@ func judgeKernel(f *facts) []Finding {
 		c.add(Unknown, "BPF, iptables and IPVS cannot be read without CAP_NET_ADMIN and CAP_SYS_ADMIN", asRoot)
 	}
 	survey := f.agent == nil
-	if survey || f.is(site.Balancer) {
+	if survey || f.is(site.RoleBalancer) {
 		c.findings = append(c.findings, judgeEngine(f, site.XDP), judgeEngine(f, site.IPVS))
 	}
 	if survey {
@@ -149,7 +148,7 @@ func judgeKernel(f *facts) []Finding {
 			ability("redirector", "be a backend with the agent", f.kernel.lacksRedirector(), Warning),
 			ability("stock", "be a stock backend", f.kernel.lacksModules(tunnelModules...), Warning))
 	}
-	if f.is(site.Backend) {
+	if f.is(site.RoleBackend) {
 		c.findings = append(c.findings, ability("redirector", "be a backend with the agent", f.kernel.lacksRedirector(), Failure))
 		if c.name = "redirector"; f.kernel.blindToConntrack {
 			c.add(Warning, "conntrack has no BTF, so connections that this host translates break when their buckets move",
@@ -175,8 +174,8 @@ func judgeEngine(f *facts, engine site.Engine) Finding {
 	if !l.certain() || f.agent == nil {
 		return finding
 	}
-	naming := func(svc *config.Service) bool { return svc.Engine == engine }
-	moved, stranded := f.services(naming), f.services(func(svc *config.Service) bool { return naming(svc) && f.engineOf(svc) == "" })
+	naming := func(svc *site.Service) bool { return svc.Engine == engine }
+	moved, stranded := f.services(naming), f.services(func(svc *site.Service) bool { return naming(svc) && f.engineOf(svc) == "" })
 	switch {
 	case stranded != nil:
 		finding.Level, finding.Message = Failure, finding.Message+"; nothing forwards "+serviceNames(stranded)
@@ -238,7 +237,7 @@ func judgeIPTables(f *facts) []Finding {
 	return c.or(fmt.Sprintf("the flavour is %s", t.flavor))
 }
 
-func serviceNames(services []*config.Service) string {
+func serviceNames(services []*site.Service) string {
 	var names []string
 	for _, svc := range services {
 		names = append(names, svc.Name)

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
@@ -27,7 +26,7 @@ func judgeInterfaces(f *facts) []Finding {
 		switch {
 		case !l.found:
 			c.add(Failure, l.name+" does not exist", `put a name from `+"`ip link`"+` in "interfaces"`)
-		case !l.ethernet && (f.wants(site.XDP) || f.is(site.Backend)):
+		case !l.ethernet && (f.wants(site.XDP) || f.is(site.RoleBackend)):
 			c.add(Failure, l.name+" is not Ethernet, which XDP and the redirector need", `list only Ethernet interfaces in "interfaces"`)
 		case l.master != "":
 			c.add(Failure, l.name+" is a port of "+l.master, "list "+l.master+` in "interfaces" instead`)
@@ -81,11 +80,11 @@ func judgeOffloads(f *facts) []Finding {
 		if l.offloads == nil {
 			c.add(Unknown, "those of "+l.name+" cannot be read", "see `ethtool -k "+l.name+"`")
 		}
-		if f.is(site.Balancer) && l.offloads["rx-lro"] {
+		if f.is(site.RoleBalancer) && l.offloads["rx-lro"] {
 			c.add(Failure, l.name+" merges packets by LRO, and such packets cannot be forwarded", "run `ethtool -K "+l.name+" lro off`")
 		}
 		for _, offload := range []string{"rx-udp-gro-forwarding", "rx-gro-list"} {
-			if f.is(site.Backend) && l.offloads[offload] {
+			if f.is(site.RoleBackend) && l.offloads[offload] {
 				c.add(Failure, l.name+" joins tunnel packets by "+offload+", and the redirector drops those", "run `ethtool -K "+l.name+" "+offload+" off`")
 			}
 		}
@@ -95,7 +94,7 @@ func judgeOffloads(f *facts) []Finding {
 
 // judgeReversePath takes clients to be wherever the default route leads. XDP forwards before the filter.
 func judgeReversePath(f *facts) []Finding {
-	if !f.wants(site.IPVS) && !f.is(site.Backend) {
+	if !f.wants(site.IPVS) && !f.is(site.RoleBackend) {
 		return nil
 	}
 	const strict = 1
@@ -121,7 +120,7 @@ func judgeAliases(f *facts) []Finding {
 	}
 	c := check{name: "aliases"}
 	var backends []netip.Addr
-	for _, svc := range f.services(func(*config.Service) bool { return true }) {
+	for _, svc := range f.services(func(*site.Service) bool { return true }) {
 		for _, b := range svc.Backends {
 			backends = append(backends, b.Address)
 		}
@@ -138,7 +137,7 @@ func judgeAliases(f *facts) []Finding {
 		}
 	}
 	for _, foreign := range f.network.foreignIPVS {
-		clashing := f.services(func(svc *config.Service) bool {
+		clashing := f.services(func(svc *site.Service) bool {
 			return f.engineOf(svc) == site.IPVS && covers(svc.Addresses, foreign.Address.Addr())
 		})
 		if clashing != nil {

@@ -34,7 +34,7 @@ func judgeSite(f *facts) []Finding {
 
 // judgeIdentity says whether the services know a backend as it knows itself.
 func judgeIdentity(f *facts) []Finding {
-	if !f.is(site.Backend) || f.site.services == nil {
+	if !f.is(site.RoleBackend) || f.site.services == nil {
 		return nil
 	}
 	c, name := check{name: "name"}, f.agent.Name
@@ -112,7 +112,7 @@ func judgeBGP(f *facts) []Finding {
 	c := check{name: "bgp"}
 	r := f.report()
 	switch {
-	case !f.is(site.Balancer):
+	case !f.is(site.RoleBalancer):
 		return nil
 	case f.agent.BGP == nil:
 		c.add(Warning, "this balancer announces nothing", `add "bgp" to the agent file, unless routers have static routes to it`)

@@ -6,21 +6,20 @@ import (
 	"slices"
 	"strings"
 
-	"fairlead/internal/config"
 	"fairlead/internal/host/localvip"
 	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
 )
 
 // receives reports whether this host is one of a service's backends.
-func (f *facts) receives(svc *config.Service) bool {
-	return f.is(site.Backend) && slices.ContainsFunc(svc.Backends, func(b config.Backend) bool { return b.Name == f.agent.Name })
+func (f *facts) receives(svc *site.Service) bool {
+	return f.is(site.RoleBackend) && slices.ContainsFunc(svc.Backends, func(b site.Backend) bool { return b.Name == f.agent.Name })
 }
 
 // holdsVIP reports whether the host makes a VIP of this family local.
 func (f *facts) holdsVIP(family func(netip.Addr) bool) bool {
-	return f.services(func(svc *config.Service) bool {
-		return (f.receives(svc) || f.is(site.Balancer) && f.engineOf(svc) == site.IPVS) &&
+	return f.services(func(svc *site.Service) bool {
+		return (f.receives(svc) || f.is(site.RoleBalancer) && f.engineOf(svc) == site.IPVS) &&
 			slices.ContainsFunc(svc.Addresses, func(p netip.Prefix) bool { return family(p.Addr()) })
 	}) != nil
 }
@@ -33,7 +32,7 @@ func judgeSysctls(f *facts) []Finding {
 	if f.wants(site.IPVS) {
 		wanted = sysctl.IPVS()
 	}
-	if f.holdsVIP(netip.Addr.Is4) || f.site.services == nil && (f.wants(site.IPVS) || f.is(site.Backend)) {
+	if f.holdsVIP(netip.Addr.Is4) || f.site.services == nil && (f.wants(site.IPVS) || f.is(site.RoleBackend)) {
 		wanted = append(wanted, localvip.ARPSettings()...)
 	}
 	var changes []string
@@ -53,13 +52,13 @@ func judgeSysctls(f *facts) []Finding {
 		c.ok("the agent will set " + list)
 	}
 
-	if jit, found := s.values[keyJIT]; found && jit == 0 && (f.wants(site.XDP) || f.is(site.Backend)) {
+	if jit, found := s.values[keyJIT]; found && jit == 0 && (f.wants(site.XDP) || f.is(site.RoleBackend)) {
 		c.add(Warning, "BPF programs are interpreted, which is slow", "run `sysctl -w "+dotted(keyJIT)+"=1`")
 	}
 	if off, found := s.values[keyDisableIPv6]; (!found || off != 0) && f.holdsVIP(netip.Addr.Is6) {
 		c.add(Failure, "IPv6 is off on lo, which has to hold IPv6 VIPs", "run `sysctl -w "+dotted(keyDisableIPv6)+"=0`, and boot without ipv6.disable")
 	}
-	if f.is(site.Backend) && f.site.services != nil {
+	if f.is(site.RoleBackend) && f.site.services != nil {
 		if ports := s.ephemeral(f.site.services.Tunnel.Ports); ports != "" {
 			c.add(Warning, "the host's own UDP clients may be given tunnel port "+ports+", and would lose their replies",
 				"add "+ports+" to net.ipv4.ip_local_reserved_ports")

@@ -40,7 +40,7 @@ func healthy(t *testing.T) *facts {
 	own := []netip.Addr{netip.MustParseAddr("198.51.100.2")}
 	f := &facts{
 		agent: &config.Agent{
-			Name: "me", Roles: []site.Role{site.Balancer, site.Backend}, Interfaces: []string{"eth0"}, Addresses: own,
+			Name: "me", Roles: []site.Role{site.RoleBalancer, site.RoleBackend}, Interfaces: []string{"eth0"}, Addresses: own,
 			Engines: []site.Engine{site.IPVS, site.XDP}, XDPMode: "auto", SecondHop: true, BGP: &config.BGP{},
 		},
 		kernel: kernelFacts{

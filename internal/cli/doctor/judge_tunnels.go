@@ -8,7 +8,6 @@ import (
 	"slices"
 	"syscall"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/tunnelprobe"
 )
@@ -17,10 +16,10 @@ import (
 const fullPacket = 1500
 
 // overhead returns the most that a service's tunnel adds to a packet for a backend.
-func overhead(svc *config.Service, backend netip.Addr) int {
+func overhead(svc *site.Service, backend netip.Addr) int {
 	const fou4, fou6, gue4, gue6 = 28, 48, 40, 72
 	switch {
-	case svc.Encap == site.GUE && slices.ContainsFunc(svc.Backends, func(b config.Backend) bool { return b.Address.Is6() }):
+	case svc.Encap == site.GUE && slices.ContainsFunc(svc.Backends, func(b site.Backend) bool { return b.Address.Is6() }):
 		return gue6
 	case svc.Encap == site.GUE:
 		return gue4
@@ -38,8 +37,8 @@ func tunnelsOf(f *facts) (tunnels []tunnelFacts) {
 		encap   site.Encap
 	}
 	listed := map[key]int{}
-	for _, svc := range f.services(func(svc *config.Service) bool {
-		return f.conductor != nil || f.is(site.Balancer) || f.receives(svc) && f.agent.SecondHop && svc.UDP != site.Datagram
+	for _, svc := range f.services(func(svc *site.Service) bool {
+		return f.conductor != nil || f.is(site.RoleBalancer) || f.receives(svc) && f.agent.SecondHop && svc.UDP != site.Datagram
 	}) {
 		for _, b := range svc.Backends {
 			if b.Weight == 0 || slices.Contains(f.network.addresses, b.Address) {
@@ -58,12 +57,12 @@ func tunnelsOf(f *facts) (tunnels []tunnelFacts) {
 	return tunnels
 }
 
-func (f *facts) tunnelTo(svc *config.Service, b config.Backend) tunnelFacts {
+func (f *facts) tunnelTo(svc *site.Service, b site.Backend) tunnelFacts {
 	tunnel := f.site.services.Tunnel
 	t := tunnelFacts{backend: b.Name, Probe: tunnelprobe.Probe{Backend: b.Address, Via: tunnelprobe.EntranceOf(svc.Encap, tunnel.Ports, b.Address)}}
 	var sources []netip.Addr
 	switch {
-	case f.is(site.Balancer):
+	case f.is(site.RoleBalancer):
 		sources = f.agent.Addresses
 	case f.agent != nil:
 		for _, own := range svc.Backends {
@@ -94,7 +93,7 @@ func judgeTunnels(f *facts) (findings []Finding) {
 			continue
 		}
 		level, verdict, remedy := judgeTunnel(f, t)
-		if level == Failure && !f.is(site.Balancer) {
+		if level == Failure && !f.is(site.RoleBalancer) {
 			level = Warning // Clients are served all the same.
 		}
 		message := fmt.Sprintf("%s port %d %s", t.Via.Encap, t.Via.Port, verdict)
@@ -114,7 +113,7 @@ func judgeTunnel(f *facts, t *tunnelFacts) (level Level, verdict, remedy string)
 	sources := f.site.services.Tunnel.Sources
 	errno, _ := errors.AsType[syscall.Errno](t.err)
 	switch {
-	case t.err != nil && f.is(site.Balancer) && t.Source.IsValid() && len(sources) > 0 && !covers(sources, t.Source):
+	case t.err != nil && f.is(site.RoleBalancer) && t.Source.IsValid() && len(sources) > 0 && !covers(sources, t.Source):
 		return Failure, fmt.Sprintf("is closed to %s, which is not in tunnel.sources", t.Source), "add this balancer to tunnel.sources in the services file"
 	case errno == syscall.ECONNREFUSED:
 		return Failure, "is closed", "start the agent on the backend under the name that the services give it, or run `fairlead backend-setup` there; a stock backend takes only fou"

@@ -17,7 +17,6 @@ import (
 	"fairlead/internal/host/rtnl"
 	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
-	"fairlead/internal/table"
 	"fairlead/ipvs"
 )
 
@@ -105,7 +104,7 @@ func readForeignIPVS(ctx context.Context) ([]ipvs.Foreign, error) {
 func (n *networkFacts) readRoutes(handle *netlink.Handle) error {
 	everywhere := netip.PrefixFrom(netip.IPv4Unspecified(), 0)
 	routes, err := rtnl.Routes(handle, unix.RT_TABLE_UNSPEC, func(to netip.Prefix, r *netlink.Route) bool {
-		return to == everywhere || r.Protocol != aliasProtocol && (within(to, table.AliasRange4) || within(to, table.AliasRange6))
+		return to == everywhere || r.Protocol != aliasProtocol && (within(to, site.AliasRange4) || within(to, site.AliasRange6))
 	})
 	for _, r := range routes {
 		if to := rtnl.Destination(&r); to != everywhere {

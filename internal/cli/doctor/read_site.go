@@ -12,6 +12,7 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/consul"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -20,7 +21,7 @@ const askTime = 10 * time.Second
 
 type siteFacts struct {
 	// services is nil if nothing says what they are. from says what did.
-	services *config.Services
+	services *site.Spec
 	from     string
 	probers  []netip.Addr
 	// conductorErr says why an agent's conductor did not answer, and fileErr what is wrong with a services file.
@@ -91,11 +92,11 @@ func dialConductor(agent *config.Agent) (*api.Client, error) {
 }
 
 func (s *siteFacts) adopt(from *snapshot.Snapshot, source string) {
-	s.services, s.from, s.probers = &config.Services{Tunnel: from.Tunnel, Filter: from.Filter}, source, from.Probers
+	s.services, s.from, s.probers = &site.Spec{Tunnel: from.Tunnel, Filter: from.Filter}, source, from.Probers
 	for _, svc := range from.Services {
-		service := config.Service{Frontend: svc.Frontend}
+		service := site.Service{Frontend: svc.Frontend}
 		for _, b := range svc.Backends {
-			service.Backends = append(service.Backends, config.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
+			service.Backends = append(service.Backends, site.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
 		}
 		s.services.Services = append(s.services.Services, service)
 	}

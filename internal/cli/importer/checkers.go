@@ -8,14 +8,14 @@ import (
 	"strings"
 	"time"
 
-	"fairlead/internal/config"
+	"fairlead/internal/site"
 )
 
 // probes are keepalived's checkers that carry over, the most telling first.
 var probes = []struct {
 	keyword string
-	probe   config.Probe
-}{{"SSL_GET", config.ProbeHTTPS}, {"HTTP_GET", config.ProbeHTTP}, {"DNS_CHECK", config.ProbeDNS}, {"TCP_CHECK", config.ProbeTCP}}
+	probe   site.Probe
+}{{"SSL_GET", site.ProbeHTTPS}, {"HTTP_GET", site.ProbeHTTP}, {"DNS_CHECK", site.ProbeDNS}, {"TCP_CHECK", site.ProbeTCP}}
 
 // readCheckers returns the one check that stands for a real server's.
 func (k *keepalived) readCheckers(v *virtual, s server, checkers []*statement) check {
@@ -41,7 +41,7 @@ func (k *keepalived) readCheckers(v *virtual, s server, checkers []*statement) c
 }
 
 func (k *keepalived) readChecker(v *virtual, c *check, st *statement) {
-	web, urls := c.Probe == config.ProbeHTTP || c.Probe == config.ProbeHTTPS, 0
+	web, urls := c.Probe == site.ProbeHTTP || c.Probe == site.ProbeHTTPS, 0
 	for _, option := range st.block {
 		switch keyword := option.keyword(); {
 		case keyword == "url" && web && urls == 0:
@@ -51,7 +51,7 @@ func (k *keepalived) readChecker(v *virtual, c *check, st *statement) {
 			var other check
 			k.readURL(v, &other, option)
 			k.warnf(option.at, "%s: the further url %s is not carried over; a check gets one path", v.label, brief(other.Path))
-		case keyword == "name" && c.Probe == config.ProbeDNS:
+		case keyword == "name" && c.Probe == site.ProbeDNS:
 			c.Query = option.value()
 		case keyword == "type" && strings.EqualFold(option.value(), "A"), keyword == "enable_sni":
 		case keyword == "connect_port":
@@ -70,7 +70,7 @@ func (k *keepalived) readChecker(v *virtual, c *check, st *statement) {
 	case !web:
 		c.Host = ""
 	}
-	if c.Probe == config.ProbeDNS {
+	if c.Probe == site.ProbeDNS {
 		c.Query = cmp.Or(c.Query, ".")
 	}
 }

@@ -191,13 +191,13 @@ func (c *converter) chooseBackends(s *service) error {
 
 // chooseCheck takes the check that most servers have, since a service has one for all.
 func (c *converter) chooseCheck(s *service) {
-	votes := map[config.Health]int{}
+	votes := map[site.HealthCheck]int{}
 	for _, b := range s.backends {
 		s.check.lost = s.check.lost || b.check.lost
 		if b.check.Probe == "" {
 			continue
 		}
-		if votes[b.check.Health]++; votes[b.check.Health] > votes[s.check.Health] {
+		if votes[b.check.HealthCheck]++; votes[b.check.HealthCheck] > votes[s.check.HealthCheck] {
 			s.check = b.check
 		}
 	}
@@ -205,7 +205,7 @@ func (c *converter) chooseCheck(s *service) {
 		return
 	}
 	for _, b := range s.backends {
-		if b.check.Health != s.check.Health {
+		if b.check.HealthCheck != s.check.HealthCheck {
 			c.warnf(b.at, "%s: a service has one check, so %v gets %s in place of %s", s.from.label, b.address.Addr(), s.check, b.check)
 		}
 	}
@@ -213,7 +213,7 @@ func (c *converter) chooseCheck(s *service) {
 	case h.Port == 0 && s.port == 0:
 		c.warnf(s.from.at, "%s: its check is not carried over: it names no port", s.from.label)
 		s.check = check{}
-	case h.Interval == 0 && h.Timeout > config.DefaultHealthInterval:
+	case h.Interval == 0 && h.Timeout > site.DefaultHealthInterval:
 		h.Interval = h.Timeout
 	case h.Interval != 0 && h.Timeout > h.Interval:
 		c.warnf(s.from.at, "%s: connect_timeout %v becomes %v, since a check must end before the next", s.from.label, h.Timeout, h.Interval)

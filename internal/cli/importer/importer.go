@@ -132,7 +132,7 @@ type server struct {
 
 // check is a server's health check. What the old file leaves out is zero.
 type check struct {
-	config.Health
+	site.HealthCheck
 	// lost says that the server has checks, and none carries over.
 	lost bool
 }

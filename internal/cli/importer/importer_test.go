@@ -56,7 +56,7 @@ func summarize(t *testing.T, r *Result) []string {
 			line += " datagram"
 		}
 		if s.Health != nil {
-			line += " " + check{Health: *s.Health}.String()
+			line += " " + check{HealthCheck: *s.Health}.String()
 		}
 		if s.Stage != site.Standby {
 			t.Errorf("%s is %s", s.Name, s.Stage)

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -44,7 +43,7 @@ func (s *service) String() string {
 	case s.check.Probe != "":
 		key("health", s.check)
 	case s.checksByDefault():
-		key("health", config.ProbeTCP)
+		key("health", site.ProbeTCP)
 	default:
 		key("health", "none")
 	}
@@ -81,8 +80,8 @@ func (c check) String() string {
 			keys = append(keys, fmt.Sprintf(format, args...))
 		}
 	}
-	add(c.Probe == config.ProbeTCP, "tcp: true")
-	add(c.Probe != config.ProbeTCP, "%s: %q", c.Probe, c.Path+c.Query)
+	add(c.Probe == site.ProbeTCP, "tcp: true")
+	add(c.Probe != site.ProbeTCP, "%s: %q", c.Probe, c.Path+c.Query)
 	add(c.Port != 0, "port: %d", c.Port)
 	add(c.Host != "", "host: %q", c.Host)
 	add(c.Status != 0, "status: %d", c.Status)

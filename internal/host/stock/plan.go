@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 
-	"fairlead/internal/config"
 	"fairlead/internal/site"
 )
 
@@ -28,11 +27,11 @@ type Plan struct {
 }
 
 // Find returns the plan of the host that is the named backends. With no names, that is this host, known by its addresses.
-func Find(file *config.Services, names []string) (Plan, error) {
+func Find(file *site.Spec, names []string) (Plan, error) {
 	if len(names) == 0 {
 		return findLocal(file)
 	}
-	p := collect(file, func(b config.Backend) bool { return slices.Contains(names, b.Name) })
+	p := collect(file, func(b site.Backend) bool { return slices.Contains(names, b.Name) })
 	for _, name := range names {
 		if !slices.Contains(p.Backends, name) {
 			return Plan{}, fmt.Errorf("no service has a backend named %q; %s", name, known(file))
@@ -41,19 +40,19 @@ func Find(file *config.Services, names []string) (Plan, error) {
 	return p, p.check()
 }
 
-func findLocal(file *config.Services) (Plan, error) {
+func findLocal(file *site.Spec) (Plan, error) {
 	local, err := localAddresses()
 	if err != nil {
 		return Plan{}, err
 	}
-	p := collect(file, func(b config.Backend) bool { return slices.Contains(local, b.Address) })
+	p := collect(file, func(b site.Backend) bool { return slices.Contains(local, b.Address) })
 	if len(p.Backends) == 0 {
 		return Plan{}, fmt.Errorf("no backend has an address of this host; run this on a backend, or give --name; %s", known(file))
 	}
 	return p, p.check()
 }
 
-func collect(file *config.Services, here func(config.Backend) bool) Plan {
+func collect(file *site.Spec, here func(site.Backend) bool) Plan {
 	p := Plan{Tunnel: file.Tunnel}
 	names := map[netip.Addr]string{}
 	for _, s := range file.Services {
@@ -76,9 +75,9 @@ func collect(file *config.Services, here func(config.Backend) bool) Plan {
 	return p
 }
 
-func known(file *config.Services) string {
+func known(file *site.Spec) string {
 	const most = 10
-	names := collect(file, func(config.Backend) bool { return true }).Backends
+	names := collect(file, func(site.Backend) bool { return true }).Backends
 	switch {
 	case len(names) == 0:
 		return "the file has no backends"

@@ -15,6 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/statefile"
 )
 
@@ -52,7 +53,7 @@ type change struct {
 	Written  int `json:"written"`
 }
 
-var format = statefile.Format[map[string]change]{Kind: "original sysctl values", Version: 1}
+var format = envelope.Format[map[string]change]{Kind: "original sysctl values", Version: 1}
 
 // mu is shared because keepers of one name share a file.
 var mu sync.Mutex

@@ -1,9 +1,9 @@
-package config
+package site
 
 import "time"
 
-// Health says how a service's backends are checked. It is comparable, so that equal checks of a backend run once.
-type Health struct {
+// HealthCheck says how a service's backends are checked. It is comparable, so that equal checks of a backend run once.
+type HealthCheck struct {
 	// Probe is empty where only the tunnel is checked.
 	Probe Probe  `json:"probe,omitempty"`
 	Port  uint16 `json:"port,omitempty"`

@@ -1,29 +1,27 @@
-package config
+package site
 
 import (
 	"net/netip"
 	"time"
-
-	"fairlead/internal/site"
 )
 
-// Services is a valid services file with every default filled in. Its JSON form is part of the conductor's stored state.
-type Services struct {
-	Tunnel   site.Tunnel `json:"tunnel"`
-	Filter   []site.Rule `json:"filter,omitempty"`
-	Services []Service   `json:"services"`
+// Spec is what is wanted of a site, with every default filled in. Its JSON form is stored, and part of snapshots.
+type Spec struct {
+	Tunnel   Tunnel    `json:"tunnel"`
+	Filter   []Rule    `json:"filter,omitempty"`
+	Services []Service `json:"services"`
 }
 
 // Service is one service of the services file.
 type Service struct {
-	site.Frontend
+	Frontend
 	// Group names the group that Backends came from, if any.
 	Group    string    `json:"group,omitempty"`
 	Backends []Backend `json:"backends"`
 	// Consul is set, in place of Backends, for a service whose backends the conductor looks up.
 	Consul CatalogQuery `json:"consul,omitzero"`
 	// Health is nil for a service whose backends are not checked.
-	Health *Health `json:"health,omitempty"`
+	Health *HealthCheck `json:"health,omitempty"`
 	// FixedShares keeps an adaptive table to the weights, whatever the load.
 	FixedShares bool `json:"fixed_shares,omitempty"`
 	// DrainDeadline is how long old connections are waited for, unless a drain sets its own. 0 stands for
@@ -43,4 +41,10 @@ type Backend struct {
 	Address netip.Addr `json:"address"`
 	// Weight is 0 for a backend that the file drains, by either spelling.
 	Weight uint32 `json:"weight"`
+}
+
+// CatalogQuery picks a service's backends from Consul's catalog.
+type CatalogQuery struct {
+	Service string `json:"service"`
+	Tag     string `json:"tag,omitempty"`
 }

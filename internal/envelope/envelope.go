@@ -1,5 +1,5 @@
-// Package statefile keeps values across restarts: versioned, checksummed and written atomically.
-package statefile
+// Package envelope gives a stored or published value its kind, its format version and a checksum. It does no I/O.
+package envelope
 
 import (
 	"bytes"
