@@ -3,12 +3,14 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync/atomic"
 	"time"
 
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/backend"
+	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/config"
 	"fairlead/internal/site"
@@ -39,8 +41,8 @@ type agent struct {
 	reloadErr error
 
 	// Each is nil on a host without that job.
-	balancer  *dataplane.Balancer
-	backend   *dataplane.Backend
+	balancer  *engine.Balancer
+	backend   *backend.Receiver
 	announcer *announcer
 	labels    nodeLabels
 
@@ -49,19 +51,21 @@ type agent struct {
 	// applied is the last snapshot that the kernel took whole, and diverged says why that is not the newest.
 	applied  *snapshot.Snapshot
 	diverged error
-	outcomes map[string]dataplane.Outcome
+	outcomes map[string]engine.Outcome
+	// unreceived says, by service, why the backend takes none of its packets.
+	unreceived map[string]error
 }
 
 func (a *agent) open() (err error) {
 	if slices.Contains(a.cfg.Roles, site.RoleBackend) {
-		if a.backend, err = dataplane.NewBackend(a.cfg, a.log); err != nil {
+		if a.backend, err = openBackend(a.cfg, a.log); err != nil {
 			return err
 		}
 	}
 	if !slices.Contains(a.cfg.Roles, site.RoleBalancer) {
 		return nil
 	}
-	if a.balancer, err = dataplane.NewBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
+	if a.balancer, err = openBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
 		return err
 	}
 	a.labels = loadLabels(a.cfg.State, a.log)
@@ -118,11 +122,13 @@ func (a *agent) loop(ctx context.Context, opts Options) {
 					continue wait
 				}
 			case <-syncTimeout:
-				if alone = true; !view.Synced {
+				alone = true
+				if !view.Synced {
 					a.log.Warn("the conductor has not answered; going on with the stored snapshot, if any", "waited", a.cfg.SyncTimeout)
 				}
 			case <-opts.Reload:
-				if a.reload(); opts.Reloaded != nil {
+				a.reload()
+				if opts.Reloaded != nil {
 					opts.Reloaded(a.reloadErr)
 				}
 			case <-a.follower.Changed():
@@ -145,8 +151,16 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 	a.target = a.target.advance(view.Snapshot, time.Now())
 	var diverged error
 	if a.backend != nil {
-		a.backend.Apply(ctx, a.target.desired)
-		diverged = a.backend.Diverged()
+		failed := a.backend.Apply(ctx, a.target.desired)
+		for name, err := range failed.Services {
+			if errorText(err) != errorText(a.unreceived[name]) {
+				a.log.Error("service is not received", "service", name, "cause", err)
+			}
+		}
+		a.unreceived = failed.Services
+		if failed.All != nil {
+			diverged = fmt.Errorf("backend: %w", failed.All)
+		}
 	}
 	if a.balancer != nil {
 		outcomes := a.balancer.Apply(ctx, a.target.desired)
@@ -169,14 +183,29 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		linger *= 2
 	}
 	a.target = a.target.withdrawn(time.Now().Add(linger))
-	if a.diverged = diverged; diverged == nil && a.applied != view.Snapshot {
+	a.diverged = diverged
+	if diverged == nil && a.applied != view.Snapshot {
 		a.applied = view.Snapshot
 		a.log.Info("snapshot applied", "sequence", view.Snapshot.Sequence, "reason", view.Snapshot.Reason)
 	}
 }
 
+// failedServices returns, by name, the errors of the services that this host fails to forward or to receive.
+func (a *agent) failedServices() map[string]error {
+	failed := map[string]error{}
+	for name, err := range a.unreceived {
+		failed[name] = fmt.Errorf("as a backend: %w", err)
+	}
+	for name, outcome := range a.outcomes {
+		if outcome.Err != nil {
+			failed[name] = outcome.Err
+		}
+	}
+	return failed
+}
+
 // logOutcomes logs what has changed since the last pass.
-func (a *agent) logOutcomes(outcomes map[string]dataplane.Outcome) {
+func (a *agent) logOutcomes(outcomes map[string]engine.Outcome) {
 	for name, now := range outcomes {
 		before := a.outcomes[name]
 		switch {

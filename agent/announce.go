@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/engine"
 	"fairlead/bgp"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
@@ -18,7 +18,7 @@ import (
 
 // announceable returns the services whose VIPs a balancer should attract: those that it forwards, unless their stage,
 // their health or a drain says otherwise.
-func announceable(s *snapshot.Snapshot, balancer string, outcomes map[string]dataplane.Outcome) []*snapshot.Service {
+func announceable(s *snapshot.Snapshot, balancer string, outcomes map[string]engine.Outcome) []*snapshot.Service {
 	var services []*snapshot.Service
 	for i := range s.Services {
 		svc := &s.Services[i]
@@ -101,7 +101,8 @@ func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snap
 	if err == nil {
 		err = a.driver.Apply(ctx, state)
 	}
-	if a.err = err; err != nil {
+	a.err = err
+	if err != nil {
 		return
 	}
 	before := a.announced

@@ -38,7 +38,8 @@ func (a *agent) capture(w http.ResponseWriter, r *http.Request) {
 func (a *agent) startCapture(body io.Reader, request *api.CaptureRequest) (*ebpf.Capture, error) {
 	// The server notices a caller's going only once the body has been read to its end.
 	data, err := io.ReadAll(io.LimitReader(body, api.MaxRequestSize))
-	switch err = errors.Join(err, json.Unmarshal(data, request)); {
+	err = errors.Join(err, json.Unmarshal(data, request))
+	switch {
 	case err != nil:
 		return nil, err
 	case a.balancer == nil:

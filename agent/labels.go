@@ -44,11 +44,7 @@ func (l *nodeLabels) update(cfg *config.BGP, told map[string]string) bool {
 		return false
 	}
 	l.known = told
-	data, err := labelsFormat.Encode(&told)
-	if err == nil {
-		err = statefile.Write(l.path, data)
-	}
-	if err != nil {
+	if err := statefile.Save(l.path, labelsFormat, &told); err != nil {
 		l.log.Error("cannot store the node's labels", "cause", err)
 	}
 	return true

@@ -8,7 +8,7 @@ import (
 
 	"go4.org/netipx"
 
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/engine"
 	"fairlead/internal/snapshot"
 )
 
@@ -17,7 +17,7 @@ import (
 type target struct {
 	snapshot *snapshot.Snapshot
 	leaving  []leaving
-	desired  *dataplane.Desired
+	desired  *engine.Desired
 }
 
 // leaving is a service cut down to the VIPs that no longer have one.
@@ -39,7 +39,7 @@ func (t target) advance(s *snapshot.Snapshot, now time.Time) target {
 		}
 	}
 
-	next := target{snapshot: s, desired: &dataplane.Desired{
+	next := target{snapshot: s, desired: &engine.Desired{
 		Tunnel: s.Tunnel, Key: s.Key, Probers: s.Probers, Filter: s.Filter, Services: slices.Clone(s.Services),
 	}}
 	names := map[string]bool{}

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/engine"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -73,7 +73,7 @@ func TestWhatIsAnnounced(t *testing.T) {
 	} {
 		s := &snapshot.Snapshot{Services: []snapshot.Service{serviceOn("web", "192.0.2.10/32")}}
 		c.edit(s, &s.Services[0])
-		if got := announceable(s, "lb1", map[string]dataplane.Outcome{"web": {}}) != nil; got != c.want {
+		if got := announceable(s, "lb1", map[string]engine.Outcome{"web": {}}) != nil; got != c.want {
 			t.Errorf("%s: announced is %v", name, got)
 		}
 	}

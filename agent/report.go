@@ -9,7 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/backend"
+	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/api"
 	"fairlead/internal/buildinfo"
@@ -18,10 +19,11 @@ import (
 
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
+	failed := a.failedServices()
 	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Run: a.run, Synced: view.Synced,
 		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
-		Diverged: errorText(errors.Join(a.diverged, unforwarded(a.outcomes))),
+		Diverged: errorText(errors.Join(a.diverged, unforwarded(failed))),
 	}}
 	if a.reloadErr != nil {
 		r.Problems = append(r.Problems, fmt.Sprintf("the agent file was refused and the last accepted one stays in force: %v", a.reloadErr))
@@ -55,6 +57,9 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 		addCounters(r, r.backend)
 	}
 	if a.balancer == nil {
+		for _, name := range slices.Sorted(maps.Keys(failed)) {
+			r.Services = append(r.Services, api.ServiceReport{Name: name, Error: failed[name].Error()})
+		}
 		return r
 	}
 	counters := a.balancer.Counters()
@@ -67,7 +72,7 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 	for _, svc := range view.Snapshot.Services {
 		outcome, traffic := a.outcomes[svc.Name], counters.Traffic[svc.Name]
 		r.Services = append(r.Services, api.ServiceReport{
-			Name: svc.Name, Engine: outcome.Engine, Error: errorText(outcome.Err), Note: outcome.Note,
+			Name: svc.Name, Engine: outcome.Engine, Error: errorText(failed[svc.Name]), Note: outcome.Note,
 			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
 			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: counters.Entries[svc.Name],
 		})
@@ -77,8 +82,8 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 
 // unforwarded names the services that have failed by themselves. The snapshot counts as applied all the same, or one
 // of them would hold up the changes of all others.
-func unforwarded(outcomes map[string]dataplane.Outcome) error {
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(outcomes)), func(name string) bool { return outcomes[name].Err == nil })
+func unforwarded(failed map[string]error) error {
+	names := slices.Sorted(maps.Keys(failed))
 	switch len(names) {
 	case 0:
 		return nil
@@ -91,7 +96,7 @@ func unforwarded(outcomes map[string]dataplane.Outcome) error {
 // misnamed explains why a backend takes no packets if the snapshot has its address only under another name.
 func misnamed(s *snapshot.Snapshot, name string, own func() map[netip.Addr]bool) string {
 	for i := range s.Services {
-		if slices.ContainsFunc(s.Services[i].Backends, func(b snapshot.Backend) bool { return b.Name == name }) {
+		if backend.Serves(&s.Services[i], name) {
 			return ""
 		}
 	}
@@ -117,7 +122,7 @@ func hostAddresses() map[netip.Addr]bool {
 	return own
 }
 
-func addCounters(r *account, c dataplane.Counters) {
+func addCounters(r *account, c engine.Counters) {
 	r.Problems = append(r.Problems, c.Problems...)
 	for driver, n := range c.Drift {
 		r.Drift[driver] += n

@@ -6,10 +6,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"fairlead/agent/internal/cpuload"
-	"fairlead/agent/internal/dataplane"
+	"fairlead/agent/internal/backend"
+	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
-	"fairlead/agent/internal/occupancy"
 	"fairlead/internal/api"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -35,7 +34,7 @@ type account struct {
 	mayAnnounce bool
 	passes      uint64
 	// The counters are for metrics, which have more detail than reports.
-	balancer, backend dataplane.Counters
+	balancer, backend engine.Counters
 }
 
 // reporter sends the loop's last account together with what a backend measures, on a schedule of its own, so that
@@ -45,8 +44,8 @@ type reporter struct {
 	latest   atomic.Pointer[account]
 	changed  chan struct{}
 
-	watcher     *occupancy.Watcher
-	cpu         cpuload.Meter
+	watcher     *backend.Watcher
+	cpu         backend.CPUMeter
 	usage       *site.Usage
 	usageErr    error
 	nextListing time.Time
@@ -92,7 +91,7 @@ func (r *reporter) run(ctx context.Context) {
 func (r *reporter) measure(a *account, report *api.Report) {
 	now := time.Now()
 	if r.watcher == nil {
-		r.watcher = occupancy.NewWatcher(a.grace)
+		r.watcher = backend.NewWatcher(a.grace)
 	}
 	// A list is in terms of the applied snapshot, so it cannot speak for a later one.
 	r.watcher.Settled(min(r.follower.Receipt().Settled, a.snapshot.Sequence), now)

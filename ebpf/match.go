@@ -119,7 +119,9 @@ func firstClash(services []*Service, vip netip.Prefix, owners []int) (loser int,
 		}
 	}
 	if len(spans) > maxPortRanges {
-		return owners[len(owners)-1], fmt.Errorf("%v has %d port ranges, and the limit is %d", vip, len(spans), maxPortRanges)
+		// The service with the most ranges gives way, since the others may fit without it.
+		loser = slices.MaxFunc(owners, func(a, b int) int { return cmp.Or(len(services[a].Ports)-len(services[b].Ports), a-b) })
+		return loser, fmt.Errorf("%v has %d port ranges, and the limit is %d", vip, len(spans), maxPortRanges)
 	}
 	return 0, nil
 }

@@ -32,6 +32,23 @@ func Write(path string, data []byte) error {
 	return errors.Join(d.Sync(), d.Close())
 }
 
+// Save replaces a file with the stored form of a value.
+func Save[T any](path string, format envelope.Format[T], value *T) error {
+	data, err := format.Encode(value)
+	if err != nil {
+		return err
+	}
+	return Write(path, data)
+}
+
+// Remove deletes a file, if there is one.
+func Remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
 // Read decodes a file, and returns nil if there is none. A damaged file is set aside and counts as none, since
 // a daemon can get its state back from its peers, but only if it starts.
 func Read[T any](path string, decode func([]byte) (*T, error), log *slog.Logger) (*T, error) {

@@ -166,13 +166,9 @@ func (k *Keeper) save() error {
 		return nil
 	}
 	if len(k.changes) == 0 {
-		return os.RemoveAll(k.file)
+		return statefile.Remove(k.file)
 	}
-	text, err := format.Encode(&k.changes)
-	if err == nil {
-		err = statefile.Write(k.file, text)
-	}
-	if err != nil {
+	if err := statefile.Save(k.file, format, &k.changes); err != nil {
 		return fmt.Errorf("save the original sysctl values: %w", err)
 	}
 	return nil

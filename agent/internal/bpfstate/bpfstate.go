@@ -1,0 +1,160 @@
+// Package bpfstate translates between the agent's terms and those of package ebpf, for the XDP engine and the backend.
+package bpfstate
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"fairlead/agent/internal/engine"
+	"fairlead/ebpf"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/internal/table"
+)
+
+// Translator makes the states of one program. It keeps built tables from one state to the next, since building a
+// thousand takes longer than applying them.
+type Translator struct {
+	// Backend is the host's name as a backend, or empty if it is none.
+	Backend       string
+	tables, older map[string]columns
+}
+
+type columns struct {
+	from              *snapshot.Service
+	current, previous []uint16
+}
+
+// State begins a new state, to which the caller adds the services.
+func (t *Translator) State(want *engine.Desired) ebpf.State {
+	t.older, t.tables = t.tables, map[string]columns{}
+	state := ebpf.State{
+		Ports:         ebpf.TunnelPorts(want.Tunnel.Ports),
+		Key:           want.Key,
+		TunnelSources: want.Tunnel.Sources,
+		Self:          ownAddress(want.Services, t.Backend),
+	}
+	if len(state.TunnelSources) > 0 {
+		state.TunnelSources = slices.Clone(state.TunnelSources)
+		for _, prober := range want.Probers {
+			state.TunnelSources = append(state.TunnelSources, netip.PrefixFrom(prober, prober.BitLen()))
+		}
+	}
+	return state
+}
+
+// ownAddress returns a backend's address. One that is being renumbered is listed twice, and is taken by the new one.
+func ownAddress(services []snapshot.Service, backend string) (address netip.Addr) {
+	for i := range services {
+		for _, b := range services[i].Backends {
+			if b.Name == backend && b.Weight > 0 {
+				return b.Address
+			} else if b.Name == backend {
+				address = b.Address
+			}
+		}
+	}
+	return address
+}
+
+// Protocols maps the model's protocols to their numbers.
+var Protocols = map[site.Protocol]ebpf.Protocol{site.TCP: ebpf.TCP, site.UDP: ebpf.UDP, site.ICMP: ebpf.ICMP}
+
+// Ports translates port ranges.
+func Ports(ranges []site.PortRange) (ports []ebpf.PortRange) {
+	for _, r := range ranges {
+		ports = append(ports, ebpf.PortRange(r))
+	}
+	return ports
+}
+
+// Passed returns a service whose packets the program recognises and leaves to the kernel.
+func Passed(svc *snapshot.Service) ebpf.Service {
+	return ebpf.Service{Name: svc.Name, Addresses: svc.Addresses, Protocol: Protocols[svc.Protocol], Ports: Ports(svc.Ports), Pass: true}
+}
+
+var hashes = map[site.Hash]ebpf.Hash{
+	site.HashFlow: ebpf.HashFlow, site.HashSource: ebpf.HashSource, site.HashSession: ebpf.HashSession, site.HashQUIC: ebpf.HashQUIC,
+}
+
+// Service returns all of a service but its table.
+func Service(svc *snapshot.Service) ebpf.Service {
+	out := Passed(svc)
+	out.Pass, out.Datagram, out.Clients = false, svc.UDP == site.Datagram, svc.Clients
+	out.Hash, out.Session = hashes[svc.Hash], ebpf.Session(svc.Session)
+	if svc.Table == site.Adaptive {
+		out.Table = ebpf.Adaptive
+	}
+	if svc.Encap == site.GUE {
+		out.Encap = ebpf.GUE
+	}
+	out.Backends = make([]ebpf.Backend, len(svc.Backends))
+	for i, b := range svc.Backends {
+		out.Backends[i].Address = b.Address
+		// One that is down keeps its name: its connections are lost anywhere else, and the verdict may be wrong.
+		if svc.Hash == site.HashQUIC && !b.Drain.Done {
+			out.Backends[i].ServerID = table.ServerID(b.Name)
+		}
+	}
+	return out
+}
+
+// ServiceWithTable returns all of a service. It takes the table from the state before if that has not changed.
+func (t *Translator) ServiceWithTable(svc *snapshot.Service) ebpf.Service {
+	cached, ok := t.older[svc.Name]
+	if !ok || !sameColumns(cached.from, svc) {
+		cached.current, cached.previous = svc.Columns()
+		if !slices.ContainsFunc(cached.previous, func(backend uint16) bool { return backend != table.None }) {
+			cached.previous = nil
+		}
+	}
+	cached.from = svc
+	t.tables[svc.Name] = cached
+	out := Service(svc)
+	out.Current, out.Previous = cached.current, cached.previous
+	return out
+}
+
+func sameColumns(a, b *snapshot.Service) bool {
+	return a.Slots.Equal(b.Slots) && slices.Equal(a.Current, b.Current) && slices.Equal(a.Previous, b.Previous) &&
+		a.Protocol == b.Protocol && slices.Equal(a.Backends, b.Backends)
+}
+
+// Failures sorts the parts of an error from a program's Apply by the service that they concern.
+func Failures(err error) engine.Failures {
+	failed := engine.Failures{Services: map[string]error{}}
+	for _, part := range engine.SplitErrors(err) {
+		if service, ok := errors.AsType[*ebpf.ServiceError](part); ok {
+			failed.Services[service.Service] = service.Err
+		} else {
+			failed.All = errors.Join(failed.All, part)
+		}
+	}
+	return failed
+}
+
+// Counters translates the results of a program's Stats.
+func Counters(stats ebpf.Stats, err error) engine.Counters {
+	c := engine.NewCounters()
+	if err != nil {
+		c.Problems = []string{fmt.Sprintf("read the eBPF counters: %v", err)}
+		return c
+	}
+	c.Traffic, c.Drops, c.Rules, c.SecondHops, c.Problems = stats.Services, stats.Drops, stats.Rules, stats.SecondHops, stats.Warnings
+	c.Writes["ebpf"], c.Drift["ebpf"] = stats.Writes, stats.Repairs
+	for _, i := range stats.Interfaces {
+		if i.Fallback != "" {
+			c.Problems = append(c.Problems, fmt.Sprintf("XDP runs in the slower generic mode on %s: %s", i.Name, i.Fallback))
+		}
+	}
+	for _, address := range slices.SortedFunc(maps.Keys(stats.Backends), netip.Addr.Compare) {
+		c.Backends[address] = stats.Backends[address].Traffic
+		if why := stats.Backends[address].Unreachable; why != "" {
+			c.Problems = append(c.Problems, fmt.Sprintf("backend %v is out of reach: %s", address, why))
+		}
+	}
+	return c
+}

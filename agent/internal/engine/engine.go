@@ -1,0 +1,118 @@
+// Package engine defines what a balancer needs from a way of forwarding packets, and moves services between such
+// engines without a gap. The engines themselves are in the packages below this one.
+package engine
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+
+	"fairlead/ebpf"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// Engine forwards clients' packets to backends. It need not be safe for concurrent use.
+type Engine interface {
+	// Supports returns why the engine cannot run this kind of service on any host, or nil if it can.
+	Supports(*site.Frontend) error
+	// Apply makes the engine forward the services of want that runs selects by name, and lets the packets of the
+	// others through. It repairs what someone else has changed, and is safe to repeat.
+	Apply(ctx context.Context, want *Desired, runs func(service string) bool) Failures
+	// Counters returns what the engine has counted.
+	Counters() Counters
+	// Close releases the engine and leaves it forwarding.
+	Close() error
+}
+
+// Inspector is an engine that sees every packet for a VIP, whichever engine forwards it. It applies Desired.Filter.
+type Inspector interface {
+	// StartCapture may be called from any goroutine.
+	StartCapture(ebpf.CaptureConfig) (*ebpf.Capture, error)
+}
+
+// Desired is what a host should forward. It must not change once it has been applied: an engine that is given the same
+// pointer again counts any work that it finds to do as the repair of someone else's change.
+type Desired struct {
+	Tunnel   site.Tunnel
+	Key      site.Key
+	Probers  []netip.Addr
+	Filter   []site.Rule
+	Services []snapshot.Service
+}
+
+// Failures says what an Apply could not do. Its zero value means success.
+type Failures struct {
+	// Services holds, by name, the errors that concern one service alone. They hold up no other service.
+	Services map[string]error
+	// All is set when the engine as a whole failed.
+	All error
+	// Lost says that after such a failure the engine no longer forwards what it did before.
+	Lost bool
+}
+
+func (f Failures) of(service string) error {
+	if err := f.Services[service]; err != nil {
+		return err
+	}
+	return f.All
+}
+
+// SplitErrors undoes errors.Join, at any depth. Drivers join an error for each service or route that failed.
+func SplitErrors(err error) (parts []error) {
+	joined, ok := err.(interface{ Unwrap() []error })
+	if !ok {
+		return []error{err}
+	}
+	for _, part := range joined.Unwrap() {
+		parts = append(parts, SplitErrors(part)...)
+	}
+	return parts
+}
+
+// Counters is what an engine, a whole balancer or a backend has counted.
+type Counters struct {
+	// Traffic and SecondHops are by service.
+	Traffic    map[string]ebpf.Traffic
+	SecondHops map[string]uint64
+	Backends   map[netip.Addr]ebpf.Traffic
+	Drops      map[string]uint64
+	Rules      map[string]ebpf.RuleStats
+	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
+	Entries map[string]map[string]uint64
+	// Writes counts changes to the kernel by driver, and Drift those passes in which they were repairs.
+	Writes, Drift map[string]uint64
+	// Problems are the current ones that belong to no one service.
+	Problems []string
+}
+
+// NewCounters returns counters whose maps are empty and ready for use.
+func NewCounters() Counters {
+	return Counters{
+		Traffic: map[string]ebpf.Traffic{}, Backends: map[netip.Addr]ebpf.Traffic{}, Drops: map[string]uint64{},
+		Rules: map[string]ebpf.RuleStats{}, Entries: map[string]map[string]uint64{},
+		Writes: map[string]uint64{}, Drift: map[string]uint64{},
+	}
+}
+
+// AddBackend adds to the traffic of a backend, which several services and engines may send to.
+func (c *Counters) AddBackend(address netip.Addr, more ebpf.Traffic) {
+	sum := c.Backends[address]
+	c.Backends[address] = ebpf.Traffic{Packets: sum.Packets + more.Packets, Bytes: sum.Bytes + more.Bytes}
+}
+
+// add takes in another engine's counters. Engines have backends and reasons for drops in common, and nothing else.
+func (c *Counters) add(other Counters) {
+	maps.Copy(c.Traffic, other.Traffic)
+	maps.Copy(c.Rules, other.Rules)
+	maps.Copy(c.Entries, other.Entries)
+	maps.Copy(c.Writes, other.Writes)
+	maps.Copy(c.Drift, other.Drift)
+	for address, traffic := range other.Backends {
+		c.AddBackend(address, traffic)
+	}
+	for reason, n := range other.Drops {
+		c.Drops[reason] += n
+	}
+	c.Problems = append(c.Problems, other.Problems...)
+}

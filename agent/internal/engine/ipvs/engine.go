@@ -1,0 +1,186 @@
+// Package ipvs is the engine that forwards with the kernel's IPVS.
+//
+// A client's packet is marked by an iptables rule, routed to the host because its VIP is local, given an alias by the
+// IPVS service of that mark, and routed by the alias into a tunnel. Apply builds that path from its far end and takes
+// it down from its near end, so that no packet enters a part that is not there.
+package ipvs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+
+	"fairlead/agent/internal/engine"
+	"fairlead/fou"
+	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/sysctl"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/iptables"
+	"fairlead/ipvs"
+)
+
+// owner names the engine's chains and files.
+const owner = "ipvs"
+
+// Config describes the host.
+type Config struct {
+	// IPTables is "legacy" or "nft"; anything else means the one that the host uses.
+	IPTables string
+	// Sources are the tunnels' source addresses, at most one per family. The kernel chooses for a family with none.
+	Sources []netip.Addr
+	// Interfaces are those on which clients' packets arrive.
+	Interfaces []string
+	// DecapsulatedMark, unless 0, has the bits that a redirector on this host sets in the mark of the packets that it
+	// unwraps. They seem to come from Interfaces, but are for the host itself. Leave it 0 on a host with no
+	// redirector, since it also makes the packets for the host's own alias go through one.
+	DecapsulatedMark uint32
+	// StateDir is the agent's state directory. It must exist.
+	StateDir string
+	Logger   *slog.Logger
+}
+
+// Engine is an engine.Engine. It must be called in the network namespace in which it was made.
+type Engine struct {
+	config Config
+
+	// ipvs is nil in Cleanup on a host that has not loaded IPVS.
+	ipvs     *ipvs.Driver
+	tunnels  *fou.Driver
+	rules    *iptables.Driver
+	settings *sysctl.Keeper
+	vips     *localvip.Keeper
+	bypass   bypass
+
+	store    *store
+	routes   []fou.Route
+	services []snapshot.Service
+	ledger   ledger
+
+	// steady is what the last Apply was given, if it did all of it and read the counters. Otherwise it is nil.
+	steady *engine.Desired
+	stats  Stats
+	drift  map[string]uint64
+}
+
+// New returns an engine, or an error that says what the host lacks. It may load modules, and changes nothing else.
+func New(config Config) (*Engine, error) {
+	driver, err := ipvs.New()
+	if err != nil {
+		return nil, err
+	}
+	if err := checkHost(); err != nil {
+		return nil, err
+	}
+	return open(config, driver)
+}
+
+func open(config Config, driver *ipvs.Driver) (*Engine, error) {
+	flavor := iptables.Flavor(config.IPTables)
+	if flavor != iptables.Legacy && flavor != iptables.NFT {
+		flavor = iptables.Auto
+	}
+	e := &Engine{
+		config:   config,
+		ipvs:     driver,
+		drift:    map[string]uint64{},
+		settings: sysctl.New(config.StateDir, owner),
+		store:    openStore(config.StateDir, cmp.Or(config.Logger, slog.New(slog.DiscardHandler))),
+	}
+	var err error
+	if e.rules, err = iptables.New(iptables.Config{Owner: owner, Flavor: flavor}); err != nil {
+		return nil, err
+	}
+	if e.tunnels, err = fou.New(); err != nil {
+		return nil, err
+	}
+	if e.vips, err = localvip.New(localvip.Balancer, config.StateDir); err != nil {
+		return nil, errors.Join(err, e.tunnels.Close())
+	}
+	return e, nil
+}
+
+// Supports implements engine.Engine.
+func (e *Engine) Supports(s *site.Frontend) error { return supports(s) }
+
+// Apply implements engine.Engine, and reads the counters.
+func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(service string) bool) (failed engine.Failures) {
+	services := slices.DeleteFunc(slices.Clone(want.Services), func(s snapshot.Service) bool { return !runs(s.Name) })
+	unchanged := want == e.steady && slices.EqualFunc(services, e.services, func(a, b snapshot.Service) bool { return a.Name == b.Name })
+	failed.Services, failed.All = e.forward(ctx, want.Tunnel, services)
+
+	e.steady = nil
+	stats, err := e.readStats(ctx)
+	if err != nil {
+		return failed
+	}
+	// When nothing has changed, every write is a repair, except the removal of a generation that has emptied.
+	for driver, writes := range stats.Writes {
+		expired := driver == "ipvs" && stats.generations() < e.stats.generations()
+		if unchanged && writes > e.stats.Writes[driver] && !expired {
+			e.drift[driver]++
+		}
+	}
+	e.stats = stats
+	if failed.All == nil && len(failed.Services) == 0 {
+		e.steady = want
+	}
+	return failed
+}
+
+// forward makes the host forward exactly these services. One that failed for want of a tunnel keeps the table that it
+// had. If err is set, the work stopped short and what was forwarding before still is.
+func (e *Engine) forward(ctx context.Context, tunnel site.Tunnel, services []snapshot.Service) (failed map[string]error, err error) {
+	e.services = services
+	if len(services) == 0 {
+		return nil, e.remove(ctx)
+	}
+	p := &pass{Engine: e, ports: tunnel.Ports, failed: map[string]error{}}
+	return p.failed, p.run(ctx)
+}
+
+// remove takes away all that the engine owns.
+func (e *Engine) remove(ctx context.Context) error {
+	// A local VIP without the rules would lead to the host's own listeners.
+	if err := e.vips.Apply(ctx, nil); err != nil {
+		return fmt.Errorf("remove VIPs: %w", err)
+	}
+	errs := []error{e.rules.Apply(ctx, nil)}
+	if e.ipvs != nil {
+		errs = append(errs, e.ipvs.Apply(ctx, nil))
+	}
+	errs = append(errs, e.tunnels.Apply(ctx, fou.State{}), e.bypass.apply(0), e.settings.Restore())
+	e.routes, e.ledger = nil, ledger{}
+	e.store.save(state{})
+	return errors.Join(errs...)
+}
+
+// Close releases the engine and leaves forwarding running.
+func (e *Engine) Close() error {
+	errs := []error{e.vips.Close(), e.tunnels.Close(), e.rules.Close()}
+	if e.ipvs != nil {
+		errs = append(errs, e.ipvs.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// Cleanup removes all that an engine made on this host. Any field of the config may be empty, and the host need not
+// have IPVS. Only the sysctls' former values need StateDir.
+func Cleanup(ctx context.Context, config Config) error {
+	var driver *ipvs.Driver
+	if ipvsLoaded() {
+		var err error
+		if driver, err = ipvs.New(); err != nil && !errors.Is(err, errors.ErrUnsupported) {
+			return err
+		}
+	}
+	e, err := open(config, driver)
+	if err != nil {
+		return err
+	}
+	return errors.Join(e.remove(ctx), e.Close())
+}

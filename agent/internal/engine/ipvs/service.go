@@ -1,0 +1,125 @@
+package ipvs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"fairlead/fou"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/internal/table"
+	"fairlead/iptables"
+	"fairlead/ipvs"
+)
+
+func familyOf(a netip.Addr) iptables.Family {
+	if a.Is4() {
+		return iptables.IPv4
+	}
+	return iptables.IPv6
+}
+
+func inFamily(family iptables.Family, prefixes []netip.Prefix) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return familyOf(p.Addr()) != family })
+}
+
+// families returns those in which there are VIPs.
+func families(vips []netip.Prefix) []iptables.Family {
+	return slices.DeleteFunc([]iptables.Family{iptables.IPv4, iptables.IPv6}, func(f iptables.Family) bool {
+		return len(inFamily(f, vips)) == 0
+	})
+}
+
+func aliasIn(family iptables.Family, alias netip.Addr) netip.Addr {
+	if family == iptables.IPv6 {
+		return table.Alias6(alias)
+	}
+	return alias
+}
+
+func supports(s *site.Frontend) error {
+	if s.Table != site.Maglev || s.Encap != site.FOU {
+		return fmt.Errorf("table %q with encap %q needs engine \"xdp\"; IPVS can only run %q with %q", s.Table, s.Encap, site.Maglev, site.FOU)
+	}
+	return nil
+}
+
+// refuse returns why the host must not serve s at all, if it must not.
+func refuse(s *snapshot.Service, foreign []ipvs.Foreign, host Config) error {
+	if err := supports(&s.Frontend); err != nil {
+		return err
+	}
+	if len(host.Interfaces) == 0 {
+		return errors.New("the agent has no interface on which to take clients' packets; set interfaces")
+	}
+	for _, vip := range s.Addresses {
+		for _, f := range foreign {
+			if vip.Contains(f.Address.Addr()) {
+				return fmt.Errorf("someone else's IPVS service, %s %s, is on this service's VIP; remove it, or use another address",
+					f.Protocol, f.Address)
+			}
+		}
+		if i := slices.IndexFunc(host.Sources, vip.Contains); i >= 0 {
+			return fmt.Errorf("VIP %s covers this host's own address %s, and would cut the host off; use another", vip, host.Sources[i])
+		}
+	}
+	unlisted := make(map[netip.Addr]bool, len(s.Backends))
+	for _, b := range s.Backends {
+		if !b.Alias.Is4() {
+			return fmt.Errorf("the snapshot is damaged: backend %q has no IPv4 alias", b.Name)
+		}
+		unlisted[b.Alias] = true
+	}
+	for _, m := range s.Current {
+		if !unlisted[m.Alias] || m.Weight == 0 {
+			return fmt.Errorf("the snapshot is damaged: alias %s is in the table twice, with no weight, or with no backend", m.Alias)
+		}
+		delete(unlisted, m.Alias)
+	}
+	return nil
+}
+
+// aliasRoutes returns a route for every backend that may hold a connection, in each family of its service.
+func aliasRoutes(services []snapshot.Service) []fou.Route {
+	var routes []fou.Route
+	seen := map[fou.Route]bool{}
+	for i := range services {
+		for _, family := range families(services[i].Addresses) {
+			for _, b := range services[i].Backends {
+				r := fou.Route{Alias: aliasIn(family, b.Alias), Backend: b.Address}
+				if !seen[r] {
+					seen[r] = true
+					routes = append(routes, r)
+				}
+			}
+		}
+	}
+	return routes
+}
+
+// departingRoutes returns the routes in have whose aliases want does not use.
+func departingRoutes(have, want []fou.Route) []fou.Route {
+	used := make(map[netip.Addr]bool, len(want))
+	for _, r := range want {
+		used[r.Alias] = true
+	}
+	return slices.DeleteFunc(slices.Clone(have), func(r fou.Route) bool { return used[r.Alias] })
+}
+
+// cutOff returns the services that would send new connections to a broken alias.
+func cutOff(services []snapshot.Service, broken map[netip.Addr]error) map[string]error {
+	failed := map[string]error{}
+	for i := range services {
+		s := &services[i]
+		for _, family := range families(s.Addresses) {
+			for _, m := range s.Current {
+				if err := broken[aliasIn(family, m.Alias)]; err != nil && failed[s.Name] == nil {
+					failed[s.Name] = err
+				}
+			}
+		}
+	}
+	return failed
+}

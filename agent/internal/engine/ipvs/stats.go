@@ -1,0 +1,181 @@
+package ipvs
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"time"
+
+	"fairlead/agent/internal/engine"
+	"fairlead/ebpf"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+	"fairlead/ipvs"
+)
+
+// Stats is what the kernel has counted.
+type Stats struct {
+	// Services are keyed by name.
+	Services map[string]ServiceStats
+	// Drops counts packets by the reason that they were not forwarded. "too_big" counts every such error that the
+	// host sends.
+	Drops map[string]uint64
+	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, nftables, sysctl and localvip.
+	Writes map[string]uint64
+}
+
+// ServiceStats sums a service's generations.
+type ServiceStats struct {
+	Counters
+	// Generations is the number of tables in the kernel: one per family, and the old ones.
+	Generations int
+	// Backends are keyed by name.
+	Backends map[string]Counters
+}
+
+// Counters describes the traffic from clients. Packets and Bytes lag by up to two seconds, and do not fall when a
+// generation is deleted.
+type Counters struct {
+	Packets, Bytes uint64
+	// Connections is the number of entries that a drain should wait for, over all generations: established TCP
+	// connections, or UDP flows that have not timed out. Half-open and half-closed connections count as one, and only
+	// until they fall silent, since IPVS does not tell them from closed ones.
+	Connections uint64
+}
+
+func (c Counters) plus(o Counters) Counters {
+	return Counters{c.Packets + o.Packets, c.Bytes + o.Bytes, c.Connections + o.Connections}
+}
+
+func (s Stats) generations() (n int) {
+	for _, svc := range s.Services {
+		n += svc.Generations
+	}
+	return n
+}
+
+// Counters implements engine.Engine, with what the last Apply read.
+func (e *Engine) Counters() engine.Counters {
+	c := engine.NewCounters()
+	c.Writes, c.Drops, c.Drift = e.stats.Writes, e.stats.Drops, maps.Clone(e.drift)
+	for i := range e.services {
+		svc := &e.services[i]
+		counted := e.stats.Services[svc.Name]
+		c.Traffic[svc.Name], c.Entries[svc.Name] = ebpf.Traffic{Packets: counted.Packets, Bytes: counted.Bytes}, map[string]uint64{}
+		for _, b := range svc.Backends {
+			own := counted.Backends[b.Name]
+			c.AddBackend(b.Address, ebpf.Traffic{Packets: own.Packets, Bytes: own.Bytes})
+			if own.Connections > 0 {
+				c.Entries[svc.Name][b.Name] = own.Connections
+			}
+		}
+	}
+	return c
+}
+
+// readStats reads the kernel's counters, for the services last applied.
+func (e *Engine) readStats(ctx context.Context) (Stats, error) {
+	kernel, ipvsErr := e.read(ctx)
+	rules, rulesErr := e.rules.Stats(ctx)
+	return Stats{
+		Services: e.ledger.services,
+		Drops:    drops(rules.Rules),
+		Writes: map[string]uint64{
+			"ipvs":     kernel.Writes,
+			"fou":      e.tunnels.Stats().Writes,
+			"iptables": rules.Writes,
+			"nftables": e.bypass.writes,
+			"sysctl":   e.settings.Writes(),
+			"localvip": e.vips.Writes(),
+		},
+	}, errors.Join(ipvsErr, rulesErr)
+}
+
+// read returns the state of IPVS, and books its counters while they are there.
+func (e *Engine) read(ctx context.Context) (ipvs.Stats, error) {
+	kernel, err := e.ipvs.Stats(ctx)
+	if err == nil {
+		e.ledger = e.ledger.next(e.services, kernel.Services, e.store.state, time.Now())
+	}
+	return kernel, err
+}
+
+// ledger sums traffic over generations that come and go. Its maps are never changed, so they can be handed out.
+type ledger struct {
+	services map[string]ServiceStats
+	// booked is each destination's reading when it was last added in.
+	booked map[destination]reading
+}
+
+// closingSilence is how long a backend with no established connection must get no packet to count as empty.
+const closingSilence = 10 * time.Second
+
+type reading struct {
+	ipvs.Counters
+	// heard is when a packet or a new entry was last noticed.
+	heard time.Time
+}
+
+type destination struct {
+	mark  uint32
+	alias netip.Addr
+}
+
+func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, owners state, now time.Time) ledger {
+	next := ledger{services: make(map[string]ServiceStats, len(services)), booked: make(map[destination]reading, len(l.booked))}
+	generations := map[string][]ipvs.ServiceStats{}
+	for _, g := range live {
+		name := owners.Generations[g.Mark].Service
+		generations[name] = append(generations[name], g)
+	}
+	for i := range services {
+		s := &services[i]
+		old, names := l.services[s.Name], backendNames(s)
+		stats := ServiceStats{
+			Counters:    Counters{Packets: old.Packets, Bytes: old.Bytes},
+			Generations: len(generations[s.Name]),
+			Backends:    make(map[string]Counters, len(s.Backends)),
+		}
+		for _, b := range s.Backends {
+			stats.Backends[b.Name] = Counters{Packets: old.Backends[b.Name].Packets, Bytes: old.Backends[b.Name].Bytes}
+		}
+		for _, g := range generations[s.Name] {
+			for alias, counters := range g.Counters {
+				at := destination{g.Mark, alias}
+				last := l.booked[at]
+				r, more := reading{counters, last.heard}, since(last.Counters, counters)
+				if more.Packets > 0 || counters.Inactive > last.Inactive {
+					r.heard = now
+				}
+				more.Connections = r.connections(&s.Frontend, now)
+				next.booked[at], stats.Counters = r, stats.plus(more)
+				if name, ok := names[alias]; ok {
+					stats.Backends[name] = stats.Backends[name].plus(more)
+				}
+			}
+		}
+		next.services[s.Name] = stats
+	}
+	return next
+}
+
+func since(last, now ipvs.Counters) Counters {
+	if now.Packets < last.Packets || now.Bytes < last.Bytes {
+		last = ipvs.Counters{} // someone zeroed the counters
+	}
+	return Counters{Packets: now.Packets - last.Packets, Bytes: now.Bytes - last.Bytes}
+}
+
+func (r reading) connections(f *site.Frontend, now time.Time) uint64 {
+	switch {
+	case f.Protocol == site.UDP && f.UDP == site.Datagram:
+		return 0
+	case f.Protocol == site.UDP:
+		return uint64(r.Inactive)
+	case r.Active == 0 && r.Inactive > 0 && now.Sub(r.heard) < closingSilence:
+		return 1
+	default:
+		return uint64(r.Active)
+	}
+}

@@ -1,0 +1,70 @@
+// Package xdp is the engine that forwards in an XDP program, before the kernel's network stack sees a packet.
+package xdp
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"fairlead/agent/internal/bpfstate"
+	"fairlead/agent/internal/engine"
+	"fairlead/ebpf"
+	"fairlead/internal/site"
+)
+
+// Engine is an engine.Engine and an engine.Inspector.
+type Engine struct {
+	*ebpf.Balancer
+	interfaces int
+	translator bpfstate.Translator
+	// filterProblems say why rules are not applied.
+	filterProblems []string
+}
+
+// New returns an engine that has attached nothing yet. backend is the host's name if it is a backend too, or else empty.
+func New(config ebpf.BalancerConfig, backend string) (*Engine, error) {
+	driver, err := ebpf.NewBalancer(config)
+	if err != nil {
+		return nil, err
+	}
+	return &Engine{Balancer: driver, interfaces: len(config.Interfaces), translator: bpfstate.Translator{Backend: backend}}, nil
+}
+
+// Supports returns nil, since XDP runs every kind of service.
+func (e *Engine) Supports(*site.Frontend) error { return nil }
+
+// Apply implements engine.Engine. The program is attached only while it has a service to forward or a rule to apply.
+func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(service string) bool) engine.Failures {
+	state, forwards := e.translator.State(want), false
+	for i := range want.Services {
+		svc := &want.Services[i]
+		if runs(svc.Name) {
+			state.Services, forwards = append(state.Services, e.translator.ServiceWithTable(svc)), true
+		} else {
+			state.Services = append(state.Services, bpfstate.Passed(svc))
+		}
+	}
+	state.Filter, e.filterProblems = ebpfRules(want.Filter, time.Now())
+	if !forwards && len(state.Filter) == 0 {
+		state.Services = nil
+	}
+
+	failed := bpfstate.Failures(e.Balancer.Apply(ctx, state))
+	if failed.All != nil && !forwards && len(state.Filter) > 0 {
+		// XDP was wanted for the filter alone, and every service is as the snapshot says.
+		e.filterProblems = append(e.filterProblems, fmt.Sprintf("filter: the rules are not applied: %v", failed.All))
+		failed.All = nil
+	}
+	if failed.All != nil {
+		stats, err := e.Stats()
+		failed.Lost = err != nil || len(stats.Interfaces) < e.interfaces
+	}
+	return failed
+}
+
+// Counters implements engine.Engine.
+func (e *Engine) Counters() engine.Counters {
+	c := bpfstate.Counters(e.Stats())
+	c.Problems = append(c.Problems, e.filterProblems...)
+	return c
+}
