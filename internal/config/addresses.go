@@ -13,39 +13,13 @@ import (
 	"fairlead/internal/site"
 )
 
-// reserved is a range that some addresses must stay out of.
-type reserved struct {
-	prefix netip.Prefix
-	what   string
-}
-
 var (
-	notUnicast = []reserved{
-		{netip.MustParsePrefix("0.0.0.0/32"), "the unspecified address"},
-		{netip.MustParsePrefix("::/128"), "the unspecified address"},
-		{netip.MustParsePrefix("224.0.0.0/4"), "multicast"},
-		{netip.MustParsePrefix("ff00::/8"), "multicast"},
-		{netip.MustParsePrefix("255.255.255.255/32"), "the broadcast address"},
-	}
-	notRoutable = append([]reserved{
-		{site.AliasRange4, "reserved for the aliases of backends"},
-		{site.AliasRange6, "reserved for the aliases of backends"},
-		{netip.MustParsePrefix("fe80::/10"), "link-local"},
-	}, notUnicast...)
-
-	unicastKind  = address(notUnicast)
-	routableKind = address(notRoutable)
+	unicastKind  = address(site.CheckUnicast)
+	routableKind = address(site.CheckRoutable)
 	prefixKind   = scalar(textShape, parsePrefix)
-	vipKind      = scalar(textShape, func(text string) (netip.Prefix, error) {
-		prefix, err := parsePrefix(text)
-		if err != nil {
-			return prefix, err
-		}
-		return prefix, outside(prefix, notRoutable)
-	})
 )
 
-func address(not []reserved) kind[netip.Addr] {
+func address(check func(netip.Prefix) error) kind[netip.Addr] {
 	return scalar(textShape, func(text string) (netip.Addr, error) {
 		if written, err := netip.ParsePrefix(text); err == nil && !written.IsSingleIP() {
 			return netip.Addr{}, fmt.Errorf("is a prefix; give one address, without the /%d", written.Bits())
@@ -54,17 +28,8 @@ func address(not []reserved) kind[netip.Addr] {
 		if err != nil {
 			return netip.Addr{}, err
 		}
-		return prefix.Addr(), outside(prefix, not)
+		return prefix.Addr(), check(prefix)
 	})
-}
-
-func outside(prefix netip.Prefix, ranges []reserved) error {
-	for _, r := range ranges {
-		if r.prefix.Overlaps(prefix) {
-			return fmt.Errorf("overlaps %v, which is %s; use an ordinary unicast address", r.prefix, r.what)
-		}
-	}
-	return nil
 }
 
 // parsePrefix reads a prefix, or an address as a prefix of full length.
@@ -76,19 +41,14 @@ func parsePrefix(text string) (netip.Prefix, error) {
 		return netip.Prefix{}, explainAddress(host)
 	case addr.Zone() != "":
 		return netip.Prefix{}, errors.New(`has a zone; use an address that needs no "%"`)
-	case addr.Is4In6():
-		return netip.Prefix{}, fmt.Errorf("is an IPv4-mapped address; write %v", addr.Unmap())
 	case !hasLength:
-		return netip.PrefixFrom(addr, addr.BitLen()), nil
+		return site.Single(addr), site.CheckPrefix(site.Single(addr))
 	}
 	prefix, err := netip.ParsePrefix(text)
-	switch {
-	case err != nil:
+	if err != nil {
 		return prefix, fmt.Errorf("has the length %s; use a number from 0 to %d", quote(length), addr.BitLen())
-	case prefix != prefix.Masked():
-		return prefix, fmt.Errorf("has host bits set; write %v for the range or %v for the one address", prefix.Masked(), addr)
 	}
-	return prefix, nil
+	return prefix, site.CheckPrefix(prefix)
 }
 
 var (
@@ -115,9 +75,9 @@ func explainAddress(text string) error {
 
 // perFamily declares one address, or one of each family.
 func perFamily(noun string, item kind[netip.Addr]) kind[[]netip.Addr] {
-	return refine(list(noun, item), func(d *decoder, name string, line int, addrs []netip.Addr) ([]netip.Addr, bool) {
+	return refine(list(noun, item), func(d *decoder, name string, at *node, addrs []netip.Addr) ([]netip.Addr, bool) {
 		if len(addrs) > 2 || len(addrs) == 2 && addrs[0].Is4() == addrs[1].Is4() {
-			d.errorf(line, "%s takes at most one IPv4 and one IPv6 address; remove the others", name)
+			d.errorf(at.line, "%s takes at most one IPv4 and one IPv6 address; remove the others", name)
 			return nil, false
 		}
 		return addrs, true

@@ -13,46 +13,54 @@ import (
 // shareTolerance is how far a backend's part of a table may be from what its weight asks for.
 const shareTolerance = 0.1
 
+// setting is what an agent or conductor file says about the services file that it names.
+type setting struct {
+	// hasCluster says that the site also has services from Kubernetes.
+	hasCluster bool
+	// insideBalancer says that the services are for the conductor inside a balancer's agent.
+	insideBalancer bool
+}
+
 // advise warns of what is valid, and probably not meant.
-func advise(d *decoder, s *siteDraft, at place) {
-	if len(s.services) == 0 && !d.hasCluster {
-		d.warnf(at.of("services"), "there are no services, so every VIP is withdrawn")
+func advise(d *decoder, s *site.Spec, root *node, in setting) {
+	if len(s.Services) == 0 && !in.hasCluster {
+		d.warnf(root.find("services").line, "there are no services, so every VIP is withdrawn")
 	}
 	if slices.ContainsFunc(s.Tunnel.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
-		d.warnf(place{at.get("tunnel")}.of("sources"), "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
+		d.warnf(root.find("tunnel").find("sources").line, "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
 	}
-	aliases, usedGroups := table.Aliases(backendAddresses(&s.Spec)), map[string]bool{}
+	aliases, usedGroups := table.Aliases(backendAddresses(s)), map[string]bool{}
 	weighed := map[string]bool{}
-	for i := range s.services {
-		service := &s.services[i]
-		label, line, backends := service.label(), service.at.line, service.backends
-		if d.insideBalancer && service.Table == site.Adaptive {
-			d.warnf(line, `%s: a conductor inside an agent makes an adaptive table of its own, so no second balancer would agree with it, `+
+	for i, service := range s.Services {
+		at := root.find("services").item(i)
+		label, list := "service "+quote(service.Name), at.find("backends")
+		if in.insideBalancer && service.Table == site.Adaptive {
+			d.warnf(at.line, `%s: a conductor inside an agent makes an adaptive table of its own, so no second balancer would agree with it, `+
 				`and its changes break connections; run "fairlead conductor", or use "maglev"`, label)
 		}
 		if service.Group != "" {
 			usedGroups[service.Group] = true
-			group := s.groups[service.Group]
-			label, line, backends = "group "+quote(service.Group), group.line, group.value
+			at = root.find("groups").find(service.Group)
+			label, list = "group "+quote(service.Group), at
 		}
 		switch {
 		case service.FromCatalog():
-		case !slices.ContainsFunc(backends, func(b backendDraft) bool { return b.Weight > 0 }):
-			d.warnf(line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
+		case !slices.ContainsFunc(service.Backends, func(b site.Backend) bool { return b.Weight > 0 }):
+			d.warnf(at.line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
 		case service.Table == site.Maglev && !weighed[label]:
 			weighed[label] = true
-			adviseWeights(d, label, backends, aliases)
+			adviseWeights(d, label, service.Backends, list, aliases)
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(s.groups)) {
-		if !usedGroups[name] {
-			d.warnf(s.groups[name].line, "group %q is used by no service", name)
+	for _, group := range root.find("groups").pairs {
+		if !usedGroups[group.key] {
+			d.warnf(group.line, "group %q is used by no service", group.key)
 		}
 	}
 }
 
 // adviseWeights builds the maglev table, and warns of the backend whose share is furthest off.
-func adviseWeights(d *decoder, label string, backends []backendDraft, aliases map[netip.Addr]netip.Addr) {
+func adviseWeights(d *decoder, label string, backends []site.Backend, list *node, aliases map[netip.Addr]netip.Addr) {
 	var (
 		members []table.Member
 		total   float64
@@ -71,11 +79,11 @@ func adviseWeights(d *decoder, label string, backends []backendDraft, aliases ma
 		shares[m.Alias] = float64(counts[i]) / table.MaglevSize
 	}
 	var (
-		worst    backendDraft
+		worst    int
 		worstOff float64
 		tooFar   int
 	)
-	for _, b := range backends {
+	for i, b := range backends {
 		if b.Weight == 0 {
 			continue
 		}
@@ -84,13 +92,14 @@ func adviseWeights(d *decoder, label string, backends []backendDraft, aliases ma
 			tooFar++
 		}
 		if off > worstOff {
-			worst, worstOff = b, off
+			worst, worstOff = i, off
 		}
 	}
 	if tooFar > 0 {
-		d.warnf(worst.line, "%s: backend %q gets %.3g%% of the maglev table where its weight asks for %.3g%% "+
+		b := backends[worst]
+		d.warnf(list.item(worst).line, "%s: backend %q gets %.3g%% of the maglev table where its weight asks for %.3g%% "+
 			"(more than 10%% off: %d of %d backends); use smaller, closer weights or fewer backends",
-			label, worst.Name, 100*shares[aliases[worst.Address]], 100*float64(worst.Weight)/total, tooFar, len(members))
+			label, b.Name, 100*shares[aliases[b.Address]], 100*float64(b.Weight)/total, tooFar, len(members))
 	}
 }
 

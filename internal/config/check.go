@@ -55,18 +55,18 @@ func Check(path string, options CheckOptions) Report {
 	if root != nil {
 		report.Kind = kindOf(root, path)
 	}
-	// The decoder keeps the errors.
+	// The decoders keep the errors.
+	var named *decoder
 	switch report.Kind {
 	case KindServices:
-		report.checkServices(d, root)
+		report.checkServices(d, root, setting{})
 	case KindAgent:
-		if agent, err := decode(d, root, KindAgent, agentFile); err == nil {
-			d.insideBalancer = slices.Contains(agent.Roles, site.RoleBalancer)
-		}
+		agent, _ := decode(d, root, KindAgent, agentFile)
+		named = report.follow(d, root, setting{insideBalancer: agent != nil && slices.Contains(agent.Roles, site.RoleBalancer)})
 	case KindConductor:
 		_, _ = decode(d, root, KindConductor, conductorFile)
+		named = report.follow(d, root, setting{hasCluster: root.has("kubernetes")})
 	}
-	named := report.follow(d)
 	for _, d := range []*decoder{d, named} {
 		if d != nil {
 			report.Errors = append(report.Errors, byLine(d.errors)...)
@@ -78,12 +78,13 @@ func Check(path string, options CheckOptions) Report {
 }
 
 // follow checks the services file that d's file names, and returns its decoder, if there is one.
-func (r *Report) follow(d *decoder) *decoder {
-	path := d.servicesFile.value
-	if path == "" {
+func (r *Report) follow(d *decoder, root *node, in setting) *decoder {
+	at := root.get("services")
+	if at == nil || at.failed {
 		return nil
 	}
-	data, ok := d.readNamed("services", d.servicesFile.line, path, MaxFileSize)
+	path := pathKind.decode(d, "services", at)
+	data, ok := d.readNamed("services", at.line, path, MaxFileSize)
 	if !ok {
 		return nil
 	}
@@ -91,18 +92,15 @@ func (r *Report) follow(d *decoder) *decoder {
 		path = filepath.Join(filepath.Dir(d.file), relative)
 	}
 	named := newDecoder(path)
-	named.hasCluster, named.insideBalancer = d.hasCluster, d.insideBalancer
-	r.checkServices(named, named.parse(data))
+	r.checkServices(named, named.parse(data), in)
 	return named
 }
 
-func (r *Report) checkServices(d *decoder, root *node) {
-	d.advise = true
-	services, err := d.services(root)
-	if err != nil {
-		return
+func (r *Report) checkServices(d *decoder, root *node, in setting) {
+	if spec, err := d.services(root); err == nil {
+		r.Services, r.Backends = len(spec.Services), len(backendAddresses(spec))
+		advise(d, spec, root, in)
 	}
-	r.Services, r.Backends = len(services.Services), len(backendAddresses(services))
 }
 
 // fits counts, for each kind, the top-level keys that belong to it.

@@ -105,6 +105,8 @@ type Peer struct {
 
 // Conductor is a valid conductor file with every default filled in, paths made absolute and secrets read.
 type Conductor struct {
+	// Site is the site's name. It is empty where the name is made from the site's first hash key.
+	Site     string
 	Services string
 	State    string
 	// Listen is a TCP address for the API, besides the socket in State. It needs Token or TLS.ClientCA.

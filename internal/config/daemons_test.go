@@ -195,7 +195,14 @@ func TestConductorTakesClientCertificatesForAToken(t *testing.T) {
 	}
 }
 
+func TestConductorMayNameItsSite(t *testing.T) {
+	if got, err := LoadConductor(write(t, plainConductor+"site: ams-1")); err != nil || got.Site != "ams-1" {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
 var badConductors = map[string]refusal{
+	"bad site name":     {plainConductor + "site: a b", 4, "only ASCII letters"},
 	"open API":          {edit(plainConductor, "token_file: token\n", ""), 2, "open the API to anyone"},
 	"null token":        {edit(plainConductor, ": token", ": null"), 3, "token_file has no value"},
 	"open API with TLS": {edit(plainConductor, "token_file: token", "tls: {cert: any.pem, key: any.pem}"), 2, "open the API to anyone"},

@@ -37,7 +37,7 @@ func (d *decoder) resolve(path string) string {
 	return filepath.Join(d.dir, path)
 }
 
-var pathKind = refine(scalar(textShape, parsePath), func(d *decoder, _ string, _ int, path string) (string, bool) {
+var pathKind = refine(scalar(textShape, parsePath), func(d *decoder, _ string, _ *node, path string) (string, bool) {
 	return d.resolve(path), true
 })
 
@@ -51,11 +51,6 @@ func parsePath(text string) (string, error) {
 	return text, nil
 }
 
-var servicesPathKind = refine(pathKind, func(d *decoder, _ string, line int, path string) (string, bool) {
-	d.servicesFile = located[string]{path, line}
-	return path, true
-})
-
 // readNamed reads a file that a key names.
 func (d *decoder) readNamed(name string, line int, path string, limit int64) ([]byte, bool) {
 	data, err := d.readFile(path, limit)
@@ -65,10 +60,10 @@ func (d *decoder) readNamed(name string, line int, path string, limit int64) ([]
 	return data, err == nil
 }
 
-var pemKind = refine(pathKind, func(d *decoder, name string, line int, path string) (string, bool) {
-	data, ok := d.readNamed(name, line, path, MaxFileSize)
+var pemKind = refine(pathKind, func(d *decoder, name string, at *node, path string) (string, bool) {
+	data, ok := d.readNamed(name, at.line, path, MaxFileSize)
 	if ok && !strings.Contains(string(data), "-----BEGIN ") {
-		d.errorf(line, `%s: %s is not a PEM file, which has a line that starts "-----BEGIN"`, name, path)
+		d.errorf(at.line, `%s: %s is not a PEM file, which has a line that starts "-----BEGIN"`, name, path)
 		return "", false
 	}
 	return path, ok
@@ -76,19 +71,19 @@ var pemKind = refine(pathKind, func(d *decoder, name string, line int, path stri
 
 // secret declares the path of a file that holds one line of at most longest bytes. No message shows the line.
 func secret(longest int) kind[site.Secret] {
-	return refine(pathKind, func(d *decoder, name string, line int, path string) (site.Secret, bool) {
-		data, ok := d.readNamed(name, line, path, maxSecretSize)
+	return refine(pathKind, func(d *decoder, name string, at *node, path string) (site.Secret, bool) {
+		data, ok := d.readNamed(name, at.line, path, maxSecretSize)
 		if !ok {
 			return "", false
 		}
 		text := strings.TrimRight(strings.TrimPrefix(string(data), "\ufeff"), "\r\n")
 		switch {
 		case strings.TrimSpace(text) == "":
-			d.errorf(line, "%s: %s is empty; put the secret in it", name, path)
+			d.errorf(at.line, "%s: %s is empty; put the secret in it", name, path)
 		case len(text) > longest || len(data) > maxSecretSize:
-			d.errorf(line, "%s: the secret in %s is longer than %d bytes", name, path, longest)
+			d.errorf(at.line, "%s: the secret in %s is longer than %d bytes", name, path, longest)
 		case strings.ContainsFunc(text, unicode.IsControl):
-			d.errorf(line, "%s: %s must hold one line of UTF-8 text: the secret and nothing else", name, path)
+			d.errorf(at.line, "%s: %s must hold one line of UTF-8 text: the secret and nothing else", name, path)
 		default:
 			return site.Secret(text), true
 		}
@@ -97,6 +92,4 @@ func secret(longest int) kind[site.Secret] {
 }
 
 // tokenKind drops the spaces around a token, as HTTP would on its way.
-var tokenKind = refine(secret(maxSecretSize), func(_ *decoder, _ string, _ int, token site.Secret) (site.Secret, bool) {
-	return site.Secret(strings.TrimSpace(string(token))), true
-})
+var tokenKind = convert(secret(maxSecretSize), func(token site.Secret) site.Secret { return site.Secret(strings.TrimSpace(string(token))) })

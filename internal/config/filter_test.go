@@ -75,11 +75,11 @@ func TestBadRulesAreRefusedWithTheirLine(t *testing.T) {
 		"payload: {bytes: abcd, mask: ff}":              "2 bytes and its mask 1",
 		"ports: 1, expires: tomorrow":                   "is not a time",
 		`sources: 203.0.113.1, destinations: "2001::1"`: "different families",
-		"ports: 1}\n  - {name: r, ports: 2":             `:4: rule "r": the name is taken by the rule on line 3`,
+		"ports: 1}\n  - {name: r, ports: 2":             `:4: rule "r": the name is taken; rename one (see line 3)`,
 		many.String() + "ports: 1":                      "more than 2000 rules",
 
 		"ports: " + ports(101) + ", source_ports: " + ports(100):                          "its lists make more than 10000",
-		"ports: 1}\n  - {name: s, ports: " + ports(100) + ", source_ports: " + ports(100): "the filter's lists would make more than 10000",
+		"ports: 1}\n  - {name: s, ports: " + ports(100) + ", source_ports: " + ports(100): "filter: its lists would make more than 10000",
 	} {
 		_, err := ParseServices("s.yaml", []byte("services: []\nfilter:\n  - {name: r, "+keys+"}\n"))
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "\n") {

@@ -36,12 +36,14 @@ func FuzzServices(f *testing.F) {
 		f.Add([]byte(r.text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		d := &decoder{advise: true}
-		got, err := d.services(d.parse(data))
+		d := &decoder{}
+		root := d.parse(data)
+		got, err := d.services(root)
 		if got == nil {
 			checkPlaces(t, data, err)
 			return
 		}
+		advise(d, got, root, setting{})
 		// What is accepted must survive being stored.
 		stored, err := json.Marshal(got)
 		var again site.Spec

@@ -41,21 +41,21 @@ var bgpKind = object[BGP]{
 		field("stages", stagesKind, func(b *BGP) *Stages { return &b.Stages },
 			"the attributes of routes, by their service's stage"),
 	},
-	rules: func(d *decoder, b *BGP, at place) {
-		warnOfUnsentAttributes(d, b, at.of("stages"))
+	rules: func(d *decoder, b *BGP, at *node) {
+		warnOfUnsentAttributes(d, b, at.find("stages").line)
 		switch {
 		case !at.has("keepalive"):
 			b.Keepalive = b.HoldTime / 3
 		case b.HoldTime != 0 && b.Keepalive >= b.HoldTime:
-			d.errorf(at.of("keepalive"), "keepalive %v is not shorter than hold_time %v, so sessions would drop; a third of it is usual", b.Keepalive, b.HoldTime)
+			d.errorf(at.find("keepalive").line, "keepalive %v is not shorter than hold_time %v, so sessions would drop; a third of it is usual", b.Keepalive, b.HoldTime)
 		}
 	},
 }.kind()
 
 var communitiesKind = refine(distinct(list("community", scalar(textShape, parseCommunity))),
-	func(d *decoder, name string, line int, communities []string) ([]string, bool) {
+	func(d *decoder, name string, at *node, communities []string) ([]string, bool) {
 		if len(communities) > maxCommunities {
-			d.errorf(line, "%s lists %d; use at most %d", name, len(communities), maxCommunities)
+			d.errorf(at.line, "%s lists %d; use at most %d", name, len(communities), maxCommunities)
 		}
 		return communities, len(communities) <= maxCommunities
 	})
@@ -110,22 +110,22 @@ var peerKind = object[Peer]{
 		field("nodes", nodeSelectorKind, func(p *Peer) *NodeSelector { return &p.Nodes },
 			"the labels of the Kubernetes nodes that have this peer"),
 	},
-	rules: func(d *decoder, p *Peer, at place) {
+	rules: func(d *decoder, p *Peer, at *node) {
 		if p.Source.IsValid() && p.Address.IsValid() && p.Source.Is4() != p.Address.Is4() {
-			d.errorf(at.of("source"), "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
+			d.errorf(at.find("source").line, "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
 		}
 	},
 }.kind()
 
-var peersKind = refine(some("peer", withLine(peerKind)), func(d *decoder, _ string, _ int, peers []located[Peer]) ([]Peer, bool) {
+var peersKind = refine(some("peer", peerKind), func(d *decoder, _ string, at *node, peers []Peer) ([]Peer, bool) {
 	lines := map[netip.Addr]int{}
-	for _, p := range peers {
-		if first, repeated := lines[p.value.Address]; repeated {
-			d.errorf(p.line, "peer %v is already listed on line %d; remove one", p.value.Address, first)
+	for i, p := range peers {
+		if first, repeated := lines[p.Address]; repeated {
+			d.errorf(at.item(i).line, "peer %v is already listed on line %d; remove one", p.Address, first)
 		}
-		lines[p.value.Address] = p.line
+		lines[p.Address] = at.item(i).line
 	}
-	return values(peers), len(lines) == len(peers)
+	return peers, len(lines) == len(peers)
 })
 
 var asnKind = scalar(shape{scalar: "integer", min: 1, max: math.MaxUint32 - 1}, func(text string) (uint32, error) {
@@ -194,9 +194,9 @@ func parseRestartTime(text string) (time.Duration, error) {
 }
 
 func wholeSeconds(k kind[time.Duration]) kind[time.Duration] {
-	return refine(k, func(d *decoder, name string, line int, t time.Duration) (time.Duration, bool) {
+	return refine(k, func(d *decoder, name string, at *node, t time.Duration) (time.Duration, bool) {
 		if t%time.Second != 0 {
-			d.errorf(line, "%s %v is not in whole seconds, which is all that BGP can carry", name, t)
+			d.errorf(at.line, "%s %v is not in whole seconds, which is all that BGP can carry", name, t)
 			return 0, false
 		}
 		return t, true

@@ -53,9 +53,9 @@ var conductorConsulKind = object[Consul]{
 	rules: consulRules,
 }.kind()
 
-func consulRules(d *decoder, c *Consul, at place) {
+func consulRules(d *decoder, c *Consul, at *node) {
 	if at.has("tls") && strings.HasPrefix(c.Address, "http://") {
-		d.errorf(at.of("tls"), `"tls" needs an address that starts with https://; change that, or remove the key`)
+		d.errorf(at.find("tls").line, `"tls" needs an address that starts with https://; change that, or remove the key`)
 	}
 }
 
@@ -84,7 +84,7 @@ var catalogQueryKind = object[site.CatalogQuery]{
 	short: "service",
 	keys: []key[site.CatalogQuery]{
 		field("service", nameKind, func(q *site.CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").must(),
-		field("tag", scalar(textShape, parseNonEmpty), func(q *site.CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
+		field("tag", textKind, func(q *site.CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
 	},
 }.kind()
 
@@ -100,5 +100,5 @@ func ParseBackendAddress(text string) (netip.Addr, error) {
 	case prefix.Addr().IsLoopback():
 		return netip.Addr{}, errors.New("is a loopback address, which balancers cannot reach")
 	}
-	return prefix.Addr(), outside(prefix, notRoutable)
+	return prefix.Addr(), site.CheckRoutable(prefix)
 }

@@ -58,7 +58,7 @@ func TestBadConsulKeysAreRefused(t *testing.T) {
 
 func TestAServiceNamesItsBackendsInTheCatalog(t *testing.T) {
 	const start = "services:\n  - {name: web, addresses: 192.0.2.10, ports: 80, "
-	for value, want := range map[string]site.CatalogQuery{Service: "www": {Service: "www"}, Tag: "{service: www, tag: v=2}": {"www", "v=2"}} {
+	for value, want := range map[string]site.CatalogQuery{"www": {Service: "www"}, "{service: www, tag: v=2}": {Service: "www", Tag: "v=2"}} {
 		path := write(t, start+"consul: "+value+"}")
 		s, err := LoadServices(path)
 		if err != nil || s.Services[0].Consul != want || len(Check(path, CheckOptions{}).Warnings) > 0 {

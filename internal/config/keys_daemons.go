@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -18,7 +19,7 @@ var agentFile = object[Agent]{
 	keys: []key[Agent]{
 		field("name", nameKind, func(a *Agent) *string { return &a.Name },
 			"the host's site-wide name; by default its host name"),
-		field("roles", distinct(some("role", choice([]site.Role{site.RoleBalancer, site.RoleBackend}))), func(a *Agent) *[]site.Role { return &a.Roles },
+		field("roles", distinct(some("role", choice(site.Roles))), func(a *Agent) *[]site.Role { return &a.Roles },
 			"the jobs that the host does").or("balancer"),
 		field("interfaces", distinct(some("interface", scalar(textShape, parseInterface))), func(a *Agent) *[]string { return &a.Interfaces },
 			"the network interfaces that packets arrive on").must(),
@@ -28,7 +29,7 @@ var agentFile = object[Agent]{
 			"the directory for the agent's state").or(DefaultState),
 		field("conductor", conductorKind, func(a *Agent) *string { return &a.Conductor },
 			"the conductor's URL or socket"),
-		field("services", servicesPathKind, func(a *Agent) *string { return &a.Services },
+		field("services", pathKind, func(a *Agent) *string { return &a.Services },
 			"the services file, for an agent with a conductor inside it"),
 		field("token_file", tokenKind, func(a *Agent) *site.Secret { return &a.Token },
 			"the file that holds the conductor's token"),
@@ -62,7 +63,7 @@ var agentFile = object[Agent]{
 	rules: agentRules,
 }
 
-var conductorKind = refine(scalar(textShape, parseConductor), func(d *decoder, _ string, _ int, target string) (string, bool) {
+var conductorKind = refine(scalar(textShape, parseConductor), func(d *decoder, _ string, _ *node, target string) (string, bool) {
 	if strings.Contains(target, "://") {
 		return target, true
 	}
@@ -75,24 +76,24 @@ var clientTLSKind = object[ClientTLS]{
 		field("cert", pemKind, func(t *ClientTLS) *string { return &t.Cert }, "the agent's certificate"),
 		field("key", pemKind, func(t *ClientTLS) *string { return &t.Key }, "the certificate's private key"),
 	},
-	rules: func(d *decoder, _ *ClientTLS, at place) {
+	rules: func(d *decoder, _ *ClientTLS, at *node) {
 		if at.has("cert") != at.has("key") {
 			d.errorf(at.line, `"cert" and "key" go together; set both or neither`)
 		}
 	},
 }.kind()
 
-// parseInterface follows the kernel, less the characters that mean something to iptables or a shell.
+// interfaceName follows the kernel, less the characters that mean something to iptables or a shell.
+var interfaceName = regexp.MustCompile(`^\w[\w.-]{0,14}$`)
+
 func parseInterface(text string) (string, error) {
-	const longest = 15
-	odd := strings.ContainsFunc(text, func(r rune) bool { return !isAlphanumeric(r) && !strings.ContainsRune("._-", r) })
-	if text == "" || len(text) > longest || odd || strings.ContainsAny(text[:1], ".-") {
+	if !interfaceName.MatchString(text) {
 		return "", errors.New("is not an interface's name, which has 1 to 15 letters, digits and . _ -")
 	}
 	return text, nil
 }
 
-func agentRules(d *decoder, a *Agent, at place) {
+func agentRules(d *decoder, a *Agent, at *node) {
 	if !at.has("name") && !d.otherHost {
 		var err error
 		if a.Name, err = os.Hostname(); err == nil {
@@ -104,24 +105,26 @@ func agentRules(d *decoder, a *Agent, at place) {
 	}
 	switch {
 	case at.has("conductor") && at.has("services"):
-		d.errorf(max(at.of("conductor"), at.of("services")), `"conductor" and "services" are both set; keep one`)
+		d.errorf(max(at.find("conductor").line, at.find("services").line), `"conductor" and "services" are both set; keep one`)
 	case at.has("consul") && (at.has("conductor") || at.has("services")):
-		d.errorf(at.of("consul"), `"consul" takes the place of "conductor" and "services"; keep one of the three`)
+		d.errorf(at.find("consul").line, `"consul" takes the place of "conductor" and "services"; keep one of the three`)
 	case !at.has("conductor") && !at.has("services") && !at.has("consul"):
 		d.errorf(at.line, `the agent has no source of services; set "conductor" to a URL, or "services" to a file`)
 	case at.has("tls") && (a.Services != "" || a.Conductor != "") && !strings.HasPrefix(a.Conductor, "https://"):
-		d.errorf(at.of("tls"), `"tls" needs a conductor whose URL starts with https://; change that, or remove the key`)
-	case (strings.Contains(a.Conductor, "://") || at.has("consul")) && !at.has("token_file") && (!at.has("tls") || at.get("tls").get("cert") == nil):
-		d.warnf(max(at.of("conductor"), at.of("consul")), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
+		d.errorf(at.find("tls").line, `"tls" needs a conductor whose URL starts with https://; change that, or remove the key`)
+	case (strings.Contains(a.Conductor, "://") || at.has("consul")) && !at.has("token_file") && !at.find("tls").has("cert"):
+		d.warnf(max(at.find("conductor").line, at.find("consul").line), `a conductor on TCP refuses an agent with neither "token_file" nor a certificate under "tls"`)
 	}
 	if at.has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.RoleBalancer) {
-		d.warnf(at.of("bgp"), `only a balancer announces VIPs; add that role, or remove "bgp"`)
+		d.warnf(at.find("bgp").line, `only a balancer announces VIPs; add that role, or remove "bgp"`)
 	}
 }
 
 var conductorFile = object[Conductor]{
 	keys: []key[Conductor]{
-		field("services", servicesPathKind, func(c *Conductor) *string { return &c.Services },
+		field("site", nameKind, func(c *Conductor) *string { return &c.Site },
+			"the site's name, which keeps the snapshots of other sites from being adopted; by default one made from its first hash key"),
+		field("services", pathKind, func(c *Conductor) *string { return &c.Services },
 			"the services file"),
 		field("state", pathKind, func(c *Conductor) *string { return &c.State },
 			"the directory for the conductor's state and socket").or(DefaultState),
@@ -146,19 +149,19 @@ var conductorFile = object[Conductor]{
 		field("kubernetes", pointer(kubernetesKind), func(c *Conductor) **Kubernetes { return &c.Kubernetes },
 			"the cluster whose Services the site serves"),
 	},
-	rules: func(d *decoder, _ *Conductor, at place) {
-		if d.hasCluster = at.has("kubernetes"); !at.has("services") && !d.hasCluster {
+	rules: func(d *decoder, _ *Conductor, at *node) {
+		if !at.has("services") && !at.has("kubernetes") {
 			d.errorf(at.line, `key "services" is missing; add it to give the services file, or set "kubernetes"`)
 		}
-		checksClients := at.has("token_file") || at.has("tls") && at.get("tls").get("client_ca") != nil
+		checksClients := at.has("token_file") || at.find("tls").has("client_ca")
 		if at.has("listen") && !checksClients {
-			d.errorf(at.of("listen"), `"listen" would open the API to anyone; set "token_file", or "client_ca" under "tls"`)
+			d.errorf(at.find("listen").line, `"listen" would open the API to anyone; set "token_file", or "client_ca" under "tls"`)
 		}
 		if at.has("consul") && !at.has("listen") {
-			d.errorf(at.of("consul"), `"consul" needs "listen", where agents report to the active conductor`)
+			d.errorf(at.find("consul").line, `"consul" needs "listen", where agents report to the active conductor`)
 		}
 		if at.has("tls") && !at.has("listen") {
-			d.warnf(at.of("tls"), `"tls" has no effect without "listen"`)
+			d.warnf(at.find("tls").line, `"tls" has no effect without "listen"`)
 		}
 	},
 }

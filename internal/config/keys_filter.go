@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"math"
 	"net/netip"
@@ -12,24 +13,7 @@ import (
 	"fairlead/internal/site"
 )
 
-var filterKind = refine(list("rule", withLine(ruleKind)), func(d *decoder, _ string, line int, written []located[site.Rule]) ([]site.Rule, bool) {
-	lines, ok := map[string]int{}, true
-	for _, rule := range written {
-		if first, taken := lines[rule.value.Name]; taken {
-			d.errorf(rule.line, "rule %q: the name is taken by the rule on line %d; rename one", rule.value.Name, first)
-			ok = false
-		}
-		lines[rule.value.Name] = rule.line
-	}
-	rules := values(written)
-	if err := site.CheckFilter(rules); err != nil {
-		d.errorf(line, "%v", err)
-		ok = false
-	}
-	return rules, ok
-})
-
-var ruleKind = refine(object[site.Rule]{
+var ruleKind = object[site.Rule]{
 	noun: "rule",
 	keys: []key[site.Rule]{
 		field("name", nameKind, func(r *site.Rule) *string { return &r.Name },
@@ -40,9 +24,9 @@ var ruleKind = refine(object[site.Rule]{
 			"the VIPs, as addresses or prefixes"),
 		field("protocol", choice([]site.Protocol{site.TCP, site.UDP, site.ICMP}), func(r *site.Rule) *site.Protocol { return &r.Protocol },
 			"the protocol"),
-		field("source_ports", some("source port", anyPortRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.SourcePorts },
+		field("source_ports", some("source port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.SourcePorts },
 			"the clients' ports or ranges of ports"),
-		field("ports", some("port", anyPortRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.Ports },
+		field("ports", some("port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.Ports },
 			"the VIPs' ports or ranges of ports"),
 		field("flags", flagsKind, func(r *site.Rule) *site.TCPFlags { return &r.Flags },
 			"the TCP flags that are set"),
@@ -61,13 +45,7 @@ var ruleKind = refine(object[site.Rule]{
 		field("expires", scalar(textShape, parseTime), func(r *site.Rule) *time.Time { return &r.Expires },
 			"the time at which the rule ends"),
 	},
-}.kind(), func(d *decoder, _ string, line int, rule site.Rule) (site.Rule, bool) {
-	err := rule.Check()
-	if err != nil {
-		d.errorf(line, "rule %q: %v", rule.Name, err)
-	}
-	return rule, err == nil
-})
+}.kind()
 
 var payloadKind = object[site.Payload]{
 	short: "bytes",
@@ -81,22 +59,10 @@ var payloadKind = object[site.Payload]{
 	},
 }.kind()
 
-var flagsKind = refine(some("flag", choice(site.TCPFlagNames())), func(_ *decoder, _ string, _ int, names []string) (site.TCPFlags, bool) {
+var flagsKind = refine(some("flag", choice(site.TCPFlagNames())), func(_ *decoder, _ string, _ *node, names []string) (site.TCPFlags, bool) {
 	var flags site.TCPFlags
 	err := flags.UnmarshalText([]byte(strings.Join(names, ",")))
 	return flags, err == nil
-})
-
-// anyPortRangeKind takes port 0 too, which no service has and some floods use.
-var anyPortRangeKind = scalar(textShape, func(text string) (site.PortRange, error) {
-	if text == "0" {
-		return site.PortRange{}, nil
-	}
-	if last, fromZero := strings.CutPrefix(text, "0-"); fromZero {
-		ports, err := parsePortRange("1-" + last)
-		return site.PortRange{Last: ports.Last}, err
-	}
-	return parsePortRange(text)
 })
 
 var hexSeparators = strings.NewReplacer(" ", "", ":", "")
@@ -139,7 +105,10 @@ func ParseRule(keys map[string][]string) (site.Rule, error) {
 		parent.pairs = append(parent.pairs, pair{key: name, value: value})
 	}
 	d := &decoder{}
-	rule, _ := ruleKind.read(d, "rule", root)
+	rule, ok := ruleKind.read(d, "rule", root)
+	if err := rule.Check(); ok && err != nil {
+		return rule, fmt.Errorf("rule %q: %w", rule.Name, err)
+	}
 	var errs []error
 	for _, p := range d.errors {
 		errs = append(errs, errors.New(p.Message))

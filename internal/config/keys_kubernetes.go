@@ -9,7 +9,7 @@ import (
 
 	"go4.org/netipx"
 
-	"fairlead/internal/table"
+	"fairlead/internal/site"
 )
 
 // Kubernetes says which cluster a conductor serves, and how.
@@ -63,15 +63,15 @@ var kubernetesKind = object[Kubernetes]{
 			"the loadBalancerClass of the Services to serve").or("fairlead"),
 		field("adopt", boolKind, func(k *Kubernetes) *bool { return &k.Adopt },
 			"whether Services that name no class are served too").or("false"),
-		field("nodes_per_service", integer[uint16](1, table.MaglevSize), func(k *Kubernetes) *uint16 { return &k.NodesPerService },
+		field("nodes_per_service", integer[uint16](1, site.MaglevBuckets), func(k *Kubernetes) *uint16 { return &k.NodesPerService },
 			"how many nodes serve a Service of policy Cluster").or("32"),
 		field("proxy_health_port", integer[uint16](0, math.MaxUint16), func(k *Kubernetes) *uint16 { return &k.ProxyHealthPort },
 			"the port of kube-proxy's /healthz; 0 for none").or("10256"),
 	},
 }.kind()
 
-var kubeconfigKind = refine(pathKind, func(d *decoder, name string, line int, path string) (string, bool) {
-	_, ok := d.readNamed(name, line, path, MaxFileSize)
+var kubeconfigKind = refine(pathKind, func(d *decoder, name string, at *node, path string) (string, bool) {
+	_, ok := d.readNamed(name, at.line, path, MaxFileSize)
 	return path, ok
 })
 
@@ -97,21 +97,20 @@ var poolKind = object[Pool]{
 	},
 }.kind()
 
-var poolsKind = refine(some("pool", withLine(poolKind)), func(d *decoder, _ string, _ int, pools []located[Pool]) ([]Pool, bool) {
-	before := len(d.errors)
+var poolsKind = refine(some("pool", poolKind), func(d *decoder, _ string, at *node, pools []Pool) ([]Pool, bool) {
 	for i, p := range pools {
-		for _, earlier := range pools[:i] {
-			if earlier.value.Name == p.value.Name {
-				d.errorf(p.line, "the name %q is taken by the pool on line %d; rename one", p.value.Name, earlier.line)
+		for j, earlier := range pools[:i] {
+			if earlier.Name == p.Name {
+				d.errorf(at.item(i).line, "the name %q is taken by the pool on line %d; rename one", p.Name, at.item(j).line)
 			}
-			for _, r := range p.value.Addresses {
-				if slices.ContainsFunc(earlier.value.Addresses, r.Overlaps) {
-					d.errorf(p.line, "pool %q: %v overlaps pool %q (line %d); put each address in one pool", p.value.Name, r, earlier.value.Name, earlier.line)
+			for _, r := range p.Addresses {
+				if slices.ContainsFunc(earlier.Addresses, r.Overlaps) {
+					d.errorf(at.item(i).line, "pool %q: %v overlaps pool %q (line %d); put each address in one pool", p.Name, r, earlier.Name, at.item(j).line)
 				}
 			}
 		}
 	}
-	return values(pools), len(d.errors) == before
+	return pools, true
 })
 
 // parseRange reads an address, a prefix, or two addresses with a dash between them.
@@ -129,18 +128,11 @@ func parseRange(text string) (netipx.IPRange, error) {
 		}
 	}
 	for _, prefix := range r.Prefixes() {
-		if err := outside(prefix, notRoutable); err != nil {
+		if err := site.CheckRoutable(prefix); err != nil {
 			return r, err
 		}
 	}
 	return r, nil
 }
 
-var nodeSelectorKind = refine(named("label", some("value", scalar(textShape, func(text string) (string, error) { return text, nil }))),
-	func(_ *decoder, _ string, _ int, labels map[string]located[[]string]) (NodeSelector, bool) {
-		selector := NodeSelector{}
-		for label, allowed := range labels {
-			selector[label] = allowed.value
-		}
-		return selector, true
-	})
+var nodeSelectorKind = convert(named("label", some("value", anyTextKind)), func(labels map[string][]string) NodeSelector { return labels })

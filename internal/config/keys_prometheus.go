@@ -20,9 +20,9 @@ var prometheusKind = object[Prometheus]{
 	keys: []key[Prometheus]{
 		field("url", scalar(textShape, parseURL), func(p *Prometheus) *string { return &p.URL },
 			"the server's address").must(),
-		field("query", scalar(textShape, parseNonEmpty), func(p *Prometheus) *string { return &p.Query },
+		field("query", textKind, func(p *Prometheus) *string { return &p.Query },
 			"a PromQL expression with one sample per backend").must(),
-		field("label", scalar(textShape, parseNonEmpty), func(p *Prometheus) *string { return &p.Label },
+		field("label", textKind, func(p *Prometheus) *string { return &p.Label },
 			"the label that holds a backend's name or address").or("instance"),
 		field("token_file", tokenKind, func(p *Prometheus) *site.Secret { return &p.Token },
 			"the file that holds a bearer token"),

@@ -57,8 +57,13 @@ func (d *decoder) services(root *node) (*site.Spec, error) {
 	if err != nil {
 		return nil, err
 	}
-	result := draft.Spec // A copy lets the tree go.
-	return &result, nil
+	// No two services share the list of a group, and an empty list is stored as one and not as null.
+	spec := draft.Spec
+	spec.Services = append([]site.Service{}, spec.Services...)
+	for i := range spec.Services {
+		spec.Services[i].Backends = append([]site.Backend{}, spec.Services[i].Backends...)
+	}
+	return &spec, nil
 }
 
 func decode[S any](d *decoder, root *node, want Kind, file object[S]) (*S, error) {

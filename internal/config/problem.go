@@ -18,19 +18,12 @@ import (
 const (
 	// MaxFileSize is the size in bytes of the largest file that is read.
 	MaxFileSize = 8 << 20
-	// MaxWeight is the largest weight of a backend. Those of a full table still sum to less than 2^32.
-	MaxWeight = 1_000_000
 
-	maxDepth         = 32
-	maxNodes         = 4_000_000 // after aliases are expanded
-	maxProblems      = 100       // errors and warnings each
-	maxNameLength    = 128
-	maxSecretSize    = 4096
-	maxServices      = 10_000
-	maxMemberships   = 1_000_000 // backends, summed over services
-	maxMatches       = 1_000_000 // addresses times ports, summed over services
-	maxBuckets       = 1 << 26   // summed over adaptive services
-	maxSessionOffset = 1200
+	maxDepth      = 32
+	maxNodes      = 4_000_000 // after aliases are expanded
+	maxProblems   = 100       // errors and warnings each
+	maxNameLength = 128
+	maxSecretSize = 4096
 )
 
 // Problem is an error or a warning, with its place.
@@ -72,9 +65,15 @@ type findings struct {
 	scope            []string
 	errors, warnings []Problem
 	cause            error
+	// failures counts the errors, with those that repeat another or are not shown.
+	failures int
 }
 
+// full reports whether there are so many errors that reading on would only cost time and memory.
+func (f *findings) full() bool { return len(f.errors) > maxProblems || f.failures > 100*maxProblems }
+
 func (f *findings) errorf(line int, format string, args ...any) {
+	f.failures++
 	f.add(&f.errors, line, format, args...)
 }
 

@@ -19,16 +19,8 @@ type decoder struct {
 	readFile func(path string, limit int64) ([]byte, error)
 	// otherHost makes warnings of the variables and files that this host lacks.
 	otherHost bool
-	// advise turns on the warnings that take time to work out.
-	advise bool
 	// lacking is set once such a thing has been reported as an error.
 	lacking bool
-	// hasCluster says that the site also has services from Kubernetes.
-	hasCluster bool
-	// insideBalancer says that the services are for the conductor inside a balancer's agent.
-	insideBalancer bool
-	// servicesFile is the one that an agent or conductor file names.
-	servicesFile located[string]
 }
 
 // lacks reports something that this host does not have, and another may.
@@ -67,6 +59,13 @@ type kind[T any] struct {
 	read  func(d *decoder, name string, n *node) (T, bool)
 }
 
+// decode reads a value, and marks its node if that fails.
+func (k kind[T]) decode(d *decoder, name string, n *node) T {
+	value, ok := k.read(d, name, n)
+	n.failed = !ok
+	return value
+}
+
 // key is a key of an object that is read into an S.
 type key[S any] struct {
 	keyInfo
@@ -76,9 +75,8 @@ type key[S any] struct {
 // field declares an optional key whose value goes where at points.
 func field[S, T any](name string, k kind[T], at func(*S) *T, doc string) key[S] {
 	return key[S]{keyInfo{name: name, doc: doc, shape: k.shape}, func(d *decoder, n *node, into *S) bool {
-		value, ok := k.read(d, name, n)
-		*at(into) = value
-		return ok
+		*at(into) = k.decode(d, name, n)
+		return !n.failed
 	}}
 }
 
@@ -92,21 +90,6 @@ func (k key[S]) or(fallback string) key[S] {
 	return k
 }
 
-// place tells an object's rules which keys were written, and where.
-type place struct{ *node }
-
-func (p place) has(key string) bool { return p.get(key) != nil }
-
-// of returns the line of a key, or of the object if the key is not written.
-func (p place) of(key string) int {
-	for _, pair := range p.pairs {
-		if pair.key == key {
-			return pair.line
-		}
-	}
-	return p.line
-}
-
 // object declares a mapping with fixed keys.
 type object[S any] struct {
 	// noun labels messages, with the value of the key "name" if there is one. It defaults to the object's key.
@@ -116,7 +99,7 @@ type object[S any] struct {
 	keys  []key[S]
 	// rules checks what spans keys, and fills in defaults that depend on others. It also runs when some key
 	// was bad, so that one pass finds every error; such a key's field may be zero.
-	rules func(d *decoder, s *S, at place)
+	rules func(d *decoder, s *S, at *node)
 }
 
 func (o object[S]) kind() kind[S] {
@@ -152,7 +135,7 @@ func (o object[S]) label(key string, n *node) string {
 }
 
 func (o object[S]) read(d *decoder, n *node) (s S, ok bool) {
-	meant, ok := o.refuseStrangers(d, n)
+	n.excused, ok = o.refuseStrangers(d, n)
 	for _, k := range o.keys {
 		value := n.get(k.name)
 		switch {
@@ -160,7 +143,8 @@ func (o object[S]) read(d *decoder, n *node) (s S, ok bool) {
 			ok = k.set(d, value, &s) && ok
 		case k.required:
 			ok = false
-			if !slices.Contains(meant, k.name) {
+			if !n.has(k.name) {
+				n.excused = append(n.excused, k.name)
 				d.errorf(n.line, "key %q is missing; add it to give %s", k.name, k.doc)
 			}
 		case k.fallback == "{}":
@@ -170,12 +154,7 @@ func (o object[S]) read(d *decoder, n *node) (s S, ok bool) {
 		}
 	}
 	if o.rules != nil {
-		// A misspelt key counts as written, so that one slip makes one error.
-		at := *n
-		for _, name := range meant {
-			at.pairs = append(slices.Clip(at.pairs), pair{name, n.line, &node{form: formBlank}})
-		}
-		o.rules(d, &s, place{&at})
+		o.rules(d, &s, n)
 	}
 	return s, ok
 }
@@ -201,7 +180,7 @@ func (o object[S]) refuseStrangers(d *decoder, n *node) (meant []string, ok bool
 		switch {
 		case i >= 0, len(d.scope) == 0 && isExtension(p.key):
 			continue
-		case len(d.errors) > maxProblems:
+		case d.full():
 		default:
 			name, wayOut := o.guess(p.key)
 			d.errorf(p.line, "unknown key %s; %s", quote(p.key), wayOut)
@@ -262,39 +241,29 @@ func scalar[T any](s shape, parse func(text string) (T, error)) kind[T] {
 }
 
 // refine declares a kind that is read as k and then converted or checked further.
-func refine[A, B any](k kind[A], convert func(d *decoder, name string, line int, a A) (B, bool)) kind[B] {
+func refine[A, B any](k kind[A], convert func(d *decoder, name string, at *node, a A) (B, bool)) kind[B] {
 	return kind[B]{k.shape, func(d *decoder, name string, n *node) (none B, _ bool) {
 		a, ok := k.read(d, name, n)
 		if !ok {
 			return none, false
 		}
-		return convert(d, name, n.line, a)
+		return convert(d, name, n, a)
 	}}
 }
 
-// located is a value with its line, for rules that span the file.
-type located[T any] struct {
-	value T
-	line  int
-}
-
-func withLine[T any](k kind[T]) kind[located[T]] {
-	return refine(k, func(_ *decoder, _ string, line int, value T) (located[T], bool) { return located[T]{value, line}, true })
-}
-
-func values[T any](list []located[T]) []T {
-	var out []T
-	for _, item := range list {
-		out = append(out, item.value)
-	}
-	return out
+// convert declares a kind that is read as k and then changed, even if a part of it was bad.
+func convert[A, B any](k kind[A], change func(A) B) kind[B] {
+	return kind[B]{k.shape, func(d *decoder, name string, n *node) (B, bool) {
+		a, ok := k.read(d, name, n)
+		return change(a), ok
+	}}
 }
 
 func pointer[T any](k kind[T]) kind[*T] {
-	return refine(k, func(_ *decoder, _ string, _ int, value T) (*T, bool) { return &value, true })
+	return convert(k, func(value T) *T { return &value })
 }
 
-// list declares a list, for which one value will do. Messages call an item by noun. Bad items are left out.
+// list declares a list, for which one value will do. Messages call an item by noun. Bad items keep their places.
 func list[T any](noun string, item kind[T]) kind[[]T] {
 	return kind[[]T]{shape{items: &item.shape}, func(d *decoder, name string, n *node) ([]T, bool) {
 		items := n.items
@@ -309,12 +278,15 @@ func list[T any](noun string, item kind[T]) kind[[]T] {
 			items = []*node{n}
 		}
 		var out []T
+		ok := true
 		for _, n := range items {
-			if value, ok := item.read(d, noun, n); ok {
-				out = append(out, value)
+			if d.full() {
+				return out, false
 			}
+			out = append(out, item.decode(d, noun, n))
+			ok = ok && !n.failed
 		}
-		return out, len(out) == len(items)
+		return out, ok
 	}}
 }
 
@@ -332,11 +304,11 @@ func some[T any](noun string, item kind[T]) kind[[]T] {
 
 // distinct refuses a list that holds a value twice.
 func distinct[T comparable](k kind[[]T]) kind[[]T] {
-	return refine(k, func(d *decoder, name string, line int, items []T) ([]T, bool) {
+	return refine(k, func(d *decoder, name string, at *node, items []T) ([]T, bool) {
 		seen := map[T]bool{}
 		for _, item := range items {
 			if seen[item] {
-				d.errorf(line, "%s lists %v twice; remove one", name, item)
+				d.errorf(at.line, "%s lists %v twice; remove one", name, item)
 				return nil, false
 			}
 			seen[item] = true
@@ -346,22 +318,22 @@ func distinct[T comparable](k kind[[]T]) kind[[]T] {
 }
 
 // named declares a mapping whose keys are names that the user chooses. A bad entry keeps its name.
-func named[T any](noun string, entry kind[T]) kind[map[string]located[T]] {
-	return kind[map[string]located[T]]{shape{entries: &entry.shape}, func(d *decoder, name string, n *node) (map[string]located[T], bool) {
+func named[T any](noun string, entry kind[T]) kind[map[string]T] {
+	return kind[map[string]T]{shape{entries: &entry.shape}, func(d *decoder, name string, n *node) (map[string]T, bool) {
 		if n.form != formMapping {
 			d.mismatch(name, n, "a key for each "+noun)
 			return nil, false
 		}
-		out, allOK := map[string]located[T]{}, true
+		out, allOK := map[string]T{}, true
 		for _, p := range n.pairs {
 			if err := site.CheckName(p.key); err != nil {
 				d.errorf(p.line, "%s name %s %v", noun, quote(p.key), err)
 				allOK = false
 			}
 			leave := d.enter(noun + " " + quote(p.key))
-			value, ok := entry.read(d, "it", p.value)
+			out[p.key] = entry.decode(d, "it", p.value)
 			leave()
-			out[p.key], allOK = located[T]{value, p.line}, allOK && ok
+			allOK = allOK && !p.value.failed
 		}
 		return out, allOK
 	}}

@@ -225,7 +225,7 @@ var badServices = map[string]refusal{
 	"backend in VIP":  {web("198.51.100.11", "192.0.2.10"), 7, `inside the VIP 192.0.2.10/32 of service "web"`},
 	"bad port":        {web("[80,", "[80x,"), 5, `port "80x" is not a number`},
 	"port 0":          {web("[80,", "[0,"), 5, "1 to 65535"},
-	"port 65536":      {web("8099", "65536"), 5, "1 to 65535"},
+	"port 65536":      {web("8099", "65536"), 5, "up to 65535"},
 	"backwards range": {web("8000-8099", "90-81"), 5, "write 81-90"},
 	"no brackets":     {web("[80, 8000-8099]", "80, 443"), 5, "square brackets"},
 	"no ports":        {web("[80, 8000-8099]", "[]"), 5, "ports is empty"},
@@ -236,14 +236,22 @@ var badServices = map[string]refusal{
 	"blank value":     {web(" true", ""), 9, "drain has no value"},
 
 	"tunnel ports":   {plainServices + "tunnel:\n  ports:\n    fou6: 5555\n", 12, "fou4 and fou6 are both 5555"},
-	"backend twice":  {plainServices + "      - 198.51.100.12\n", 10, "already listed on line 8"},
-	"service twice":  {second("name: web, addresses: 192.0.2.11, ports: 80, backends: 10.0.0.1"), 10, "taken by the service on line 2"},
-	"two addresses":  {second("name: b, addresses: 192.0.2.11, ports: 80, backends: {name: a, address: 10.0.0.1}"), 10, "198.51.100.11 on line 7"},
-	"two names":      {second("name: b, addresses: 192.0.2.11, ports: 80, backends: 198.51.100.11"), 10, `"a" on line 7`},
+	"backend twice":  {plainServices + "      - 198.51.100.12\n", 10, "already listed; remove one, and use weight for a larger share (see line 8)"},
+	"service twice":  {second("name: web, addresses: 192.0.2.11, ports: 80, backends: 10.0.0.1"), 10, "the name is taken; rename one (see line 2)"},
+	"two addresses":  {second("name: b, addresses: 192.0.2.11, ports: 80, backends: {name: a, address: 10.0.0.1}"), 10, "198.51.100.11 elsewhere; a name has one address site-wide, so rename one (see line 7)"},
+	"two names":      {second("name: b, addresses: 192.0.2.11, ports: 80, backends: 198.51.100.11"), 10, `that of backend "a"`},
 	"no backends":    {second("name: b, addresses: 192.0.2.11, ports: 80, backends: []"), 10, "backends is empty"},
 	"unknown group":  {second("name: b, addresses: 192.0.2.11, ports: 80, group: egde") + "groups: {edge: 10.0.0.1}", 10, `did you mean "edge"?`},
 	"group and list": {web("protocol: tcp", "group: edge") + "groups: {edge: 10.0.0.1}", 4, "keep one"},
-	"overlap":        {second("name: b, addresses: 192.0.2.0/24, ports: 8099-9000, backends: 10.0.0.1"), 10, `service "b" overlaps service "web" (line 2) on 192.0.2.10, tcp port 8099`},
+	"overlap":        {second("name: b, addresses: 192.0.2.0/24, ports: 8099-9000, backends: 10.0.0.1"), 10, `service "b": it overlaps service "web" on 192.0.2.10, tcp port 8099`},
+
+	"twice in a shared group": {"groups:\n  g:\n  - 10.0.0.1\n  - 10.0.0.1\n" + edit(manyServices(2, ""), "backends: 10.0.0.1", "group: g"), 4, `group "g": backend "10.0.0.1" is already listed`},
+	"bad unused group":        {plainServices + "groups: {old: 224.0.0.1}", 10, "multicast"},
+	"misspelt probe":          {with("health: {htp: /, status: 200}"), 4, `did you mean "http"?`},
+	"bad interval":            {with("health: {interval: soon}"), 4, "not a duration"},
+	"health list":             {with("health: [tcp]"), 4, "not a list"},
+	"half a session":          {with("session: {offset: 1}", "hash: session", "protocol: udp", adaptive), 4, `key "length" is missing`},
+	"tunnel as a word":        {plainServices + "tunnel: fou", 10, "tunnel needs keys"},
 
 	"null weight":     {web("weight: 10", "weight: null"), 7, "weight has no value"},
 	"tilde":           {web("tcp", "~"), 4, "protocol has no value"},
@@ -263,8 +271,8 @@ var badServices = map[string]refusal{
 	"stray session":   {with("session: {offset: 1, length: 3}"), 4, `needs hash "session"`},
 	"long session":    {with("session: {offset: 1, length: 17}", "hash: session", "protocol: udp", adaptive), 4, "from 1 to 16"},
 	"no canary":       {with("stage: canary"), 4, `list them under "canary"`},
-	"two stages":      {second("name: b, addresses: 192.0.2.0/24, ports: 81, stage: standby, backends: 10.0.0.1"), 10, `is standby and shares 192.0.2.10 with service "web" (line 2), which is live`},
-	"two canaries":    {with("stage: canary", "canary: lb1") + "  - {name: b, addresses: 192.0.2.10, ports: 81, stage: canary, canary: lb2, backends: 10.0.0.1}", 11, "canary on lb2"},
+	"two stages":      {second("name: b, addresses: 192.0.2.0/24, ports: 81, stage: standby, backends: 10.0.0.1"), 10, `is standby and shares 192.0.2.10 with service "web", which is live`},
+	"two canaries":    {with("stage: canary", "canary: lb1") + "  - {name: b, addresses: 192.0.2.10, ports: 81, stage: canary, canary: lb2, backends: 10.0.0.1}", 11, `canary on "lb2"`},
 	"health word":     {with("health: htp"), 4, `did you mean "http"?`},
 	"two probes":      {with("health: {http: /, dns: a}"), 4, "keep one"},
 	"health URL":      {with("health: {http: 'http://a/b'}"), 4, "is a URL"},
@@ -295,7 +303,7 @@ func TestEveryErrorIsReportedInOnePass(t *testing.T) {
 	_, err := ParseServices("s.yaml", []byte(text))
 	want := `s.yaml:5: service "web": engine "dpdk" is unknown; use ipvs or xdp
 s.yaml:8: service "web": backend "a": weight "-1" is not a whole number from 0 to 1000000
-s.yaml:11: service "b" overlaps service "web" (line 2) on 192.0.2.10, tcp port 80; give them different addresses or ports`
+s.yaml:11: service "b": it overlaps service "web" on 192.0.2.10, tcp port 80; give them different addresses or ports (see line 6)`
 	if err == nil || err.Error() != want {
 		t.Errorf("got:\n%v\nwant:\n%s", err, want)
 	}
@@ -306,20 +314,10 @@ func TestLimitsAreEnforced(t *testing.T) {
 	refusal{line: 1, says: "limit of 8 MiB"}.check(t, err)
 
 	_, err = ParseServices("s.yaml", largeSite(1, 4094))
-	refusal{line: 2, says: "only 4093 buckets"}.check(t, err)
+	refusal{line: 5, says: "room for only 4093"}.check(t, err)
 
-	many := func(n int, keys string) []byte {
-		text := []byte("services:\n")
-		for i := range n {
-			text = fmt.Appendf(text, "- {name: s%d, addresses: 192.0.2.1, ports: %d, backends: 10.0.0.1, %s}\n", i, i+1, keys)
-		}
-		return text
-	}
-	_, err = ParseServices("s.yaml", many(maxServices+1, ""))
-	refusal{line: maxServices + 2, says: "more than 10000 services"}.check(t, err)
-
-	_, err = ParseServices("s.yaml", many(65, "engine: xdp, table: adaptive, buckets: 1048576"))
-	refusal{line: 66, says: "more than 67108864 buckets"}.check(t, err)
+	_, err = ParseServices("s.yaml", []byte(manyServices(site.MaxServices+1, "")))
+	refusal{line: site.MaxServices + 2, says: "more than 10000 services"}.check(t, err)
 
 	_, err = ParseServices("s.yaml", []byte("services:\n"+strings.Repeat("- x\n", 1000)))
 	if e, ok := errors.AsType[*Error](err); !ok || len(e.Problems) != maxProblems+1 || !strings.HasSuffix(e.Error(), "first 100 are shown") {

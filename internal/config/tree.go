@@ -11,6 +11,7 @@ import (
 type form string
 
 const (
+	formAbsent  form = ""
 	formBlank   form = "nothing" // a key and no more, as in a file that was cut short
 	formNull    form = "null"
 	formScalar  form = "a single value"
@@ -28,6 +29,10 @@ type node struct {
 	pairs []pair
 	// size and depth are those of the node with every alias written out.
 	size, depth int
+	// failed says that reading the value, or a part of it, gave an error.
+	failed bool
+	// excused are the keys of a mapping that were reported as missing or misspelt.
+	excused []string
 }
 
 type pair struct {
@@ -43,6 +48,31 @@ func (n *node) get(key string) *node {
 		}
 	}
 	return nil
+}
+
+// has reports whether a key is written. One that was reported as missing or misspelt counts, so that one slip
+// makes one error.
+func (n *node) has(key string) bool { return n.get(key) != nil || slices.Contains(n.excused, key) }
+
+// find returns a key's value, with the line of the key. For a key that is not written, it returns an absent
+// value on n's own line.
+func (n *node) find(key string) *node {
+	for _, p := range n.pairs {
+		if p.key == key {
+			value := *p.value
+			value.line = p.line
+			return &value
+		}
+	}
+	return &node{line: n.line, failed: slices.Contains(n.excused, key) || n.failed && n.form != formMapping}
+}
+
+// item returns an item of a list. Any other value stands for a list of itself.
+func (n *node) item(i int) *node {
+	if i < len(n.items) {
+		return n.items[i]
+	}
+	return n
 }
 
 type treeBuilder struct {

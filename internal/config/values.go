@@ -17,15 +17,17 @@ var (
 	textShape = shape{scalar: "string"}
 
 	nameKind      = scalar(textShape, func(text string) (string, error) { return text, site.CheckName(text) })
+	anyTextKind   = scalar(textShape, func(text string) (string, error) { return text, nil })
+	textKind      = scalar(textShape, parseNonEmpty)
 	boolKind      = scalar(shape{scalar: "boolean"}, parseBool)
 	portKind      = integer[uint16](1, math.MaxUint16)
 	portRangeKind = scalar(textShape, parsePortRange)
-	engineKind    = choice([]site.Engine{site.IPVS, site.XDP})
+	engineKind    = choice(site.Engines)
 )
 
-func isAlphanumeric(r rune) bool {
-	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9'
-}
+func within[T uint8 | uint16 | uint32 | int](b site.Bounds[T]) kind[T] { return integer(b.Min, b.Max) }
+
+func lasting(b site.Bounds[time.Duration]) kind[time.Duration] { return duration(b.Min, b.Max) }
 
 // choice declares one of a few words, in any case.
 func choice[T ~string](words []T) kind[T] {
@@ -56,19 +58,14 @@ func parseBool(text string) (bool, error) {
 	return false, errors.New("is neither true nor false")
 }
 
-func integer[T uint8 | uint16 | uint32](lowest, highest T) kind[T] {
+func integer[T uint8 | uint16 | uint32 | int](lowest, highest T) kind[T] {
 	return scalar(shape{scalar: "integer", min: uint64(lowest), max: uint64(highest)}, func(text string) (T, error) {
 		return parseInteger(text, lowest, highest)
 	})
 }
 
-// count declares a whole number that the result holds as an int.
-func count(lowest, highest uint32) kind[int] {
-	return refine(integer(lowest, highest), func(_ *decoder, _ string, _ int, n uint32) (int, bool) { return int(n), true })
-}
-
 // parseInteger always reads decimal, so 0443 is 443. It takes 2.0, which programs that write JSON produce.
-func parseInteger[T uint8 | uint16 | uint32](text string, lowest, highest T) (T, error) {
+func parseInteger[T uint8 | uint16 | uint32 | int](text string, lowest, highest T) (T, error) {
 	n, err := strconv.ParseUint(strings.TrimPrefix(strings.TrimSuffix(text, ".0"), "+"), 10, 64)
 	if err != nil || n < uint64(lowest) || n > uint64(highest) {
 		return 0, fmt.Errorf("is not a whole number from %d to %d", lowest, highest)
@@ -83,15 +80,13 @@ func parsePortRange(text string) (site.PortRange, error) {
 	if !isRange {
 		to = from
 	}
-	first, errFirst := parseInteger[uint16](strings.TrimSpace(from), 1, math.MaxUint16)
-	last, errLast := parseInteger[uint16](strings.TrimSpace(to), 1, math.MaxUint16)
+	first, errFirst := parseInteger[uint16](strings.TrimSpace(from), 0, math.MaxUint16)
+	last, errLast := parseInteger[uint16](strings.TrimSpace(to), 0, math.MaxUint16)
 	switch {
 	case strings.Contains(text, "/"):
 		return site.PortRange{}, errors.New(`is not a port; give the number alone, and the protocol under "protocol"`)
 	case errFirst != nil || errLast != nil:
-		return site.PortRange{}, errors.New("is not a number from 1 to 65535, or a range such as 8000-8099")
-	case first > last:
-		return site.PortRange{}, fmt.Errorf("runs backwards; write %d-%d", last, first)
+		return site.PortRange{}, errors.New("is not a number up to 65535, or a range such as 8000-8099")
 	}
 	return site.PortRange{First: first, Last: last}, nil
 }
@@ -121,5 +116,3 @@ func parseDuration(text string, shortest, longest time.Duration) (time.Duration,
 	}
 	return d, nil
 }
-
-func isNone(text string) bool { return strings.EqualFold(text, "none") }

@@ -100,7 +100,7 @@ func (v *validator) checkNameIsFree(name string, at Path, taken map[string]Path)
 	} else if first, isTaken := taken[name]; isTaken {
 		v.clash(at.key("name"), first, "the name is taken; rename one")
 	} else {
-		taken[name] = at
+		taken[name] = at.key("name")
 	}
 }
 
@@ -149,8 +149,10 @@ func (v *validator) checkFrontend(f *Frontend, at Path) {
 		v.refuse(at.key("ports"), "it needs at least one port")
 	}
 	for i, r := range f.Ports {
-		if !r.valid() {
-			v.refuse(at.item("ports", i), "port %v is not a number from 1 to 65535, or a rising range of them", r)
+		if r.First > r.Last {
+			v.refuse(at.item("ports", i), "port %v runs backwards; write %v", r, PortRange{r.Last, r.First})
+		} else if !r.valid() {
+			v.refuse(at.item("ports", i), "port %v is out of range; use 1 to 65535", r)
 		}
 	}
 	oneOf(v, at.key("protocol"), f.Protocol, Protocols)

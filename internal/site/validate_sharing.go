@@ -12,6 +12,8 @@ type claim struct {
 	netip.Prefix
 	service *Service
 	at      Path
+	// ranges counts the ranges of ports of the service, and then also those of the claims that cover this one.
+	ranges int
 }
 
 // heldPorts is a range of ports that a claim has.
@@ -37,9 +39,10 @@ func (v *validator) checkSharedAddresses() {
 	var claims []claim
 	for i := range v.spec.Services {
 		svc := &v.spec.Services[i]
+		ranges := countRanges(svc.Ports)
 		for j, p := range svc.Addresses {
 			if p.IsValid() {
-				claims = append(claims, claim{p, svc, entryPath(InServices, i).item("addresses", j)})
+				claims = append(claims, claim{p, svc, entryPath(InServices, i).item("addresses", j), ranges})
 			}
 		}
 	}
@@ -56,6 +59,18 @@ func (v *validator) checkSharedAddresses() {
 	}
 }
 
+// countRanges counts ranges that touch as one, as the BPF image does.
+func countRanges(ports []PortRange) int {
+	sorted := slices.SortedFunc(slices.Values(ports), func(a, b PortRange) int { return cmp.Compare(a.First, b.First) })
+	count := 0
+	for i, r := range sorted {
+		if i == 0 || int(r.First) > int(sorted[i-1].Last)+1 {
+			count++
+		}
+	}
+	return count
+}
+
 func (s *sweep) enter(c *claim) {
 	depth := len(s.stack)
 	for len(s.stack) > 0 && !s.stack[len(s.stack)-1].Overlaps(c.Prefix) {
@@ -65,6 +80,9 @@ func (s *sweep) enter(c *claim) {
 		for protocol, held := range s.held {
 			s.held[protocol] = slices.DeleteFunc(held, func(h heldPorts) bool { return !h.by.Overlaps(c.Prefix) })
 		}
+	}
+	if len(s.stack) > 0 {
+		c.ranges += s.stack[len(s.stack)-1].ranges
 	}
 	s.stack = append(s.stack, c)
 }
@@ -97,6 +115,11 @@ func (f *Frontend) announcers() string {
 
 // takePorts refuses any packet that two services, or two entries of one, would match.
 func (s *sweep) takePorts(c *claim) {
+	if c.ranges > MaxPortRanges {
+		s.once(c.at.key("ports"), Path{}, "address %s has more than %d ports and ranges of ports in all; join them into ranges, or use more addresses",
+			FormatPrefix(c.Prefix), MaxPortRanges)
+		return
+	}
 	protocol := c.service.Protocol
 	for item, r := range c.service.Ports {
 		if !r.valid() {
@@ -104,14 +127,9 @@ func (s *sweep) takePorts(c *claim) {
 		}
 		held, own := s.held[protocol], heldPorts{r, c, item}
 		i, _ := slices.BinarySearchFunc(held, r.First, func(h heldPorts, port uint16) int { return cmp.Compare(h.Last, port) })
-		switch {
-		case i < len(held) && held[i].Overlaps(r):
+		if i < len(held) && held[i].Overlaps(r) {
 			s.reportOverlap(held[i], own)
-		case len(s.held[TCP])+len(s.held[UDP]) == MaxPortRanges:
-			s.once(c.at.key("ports"), Path{}, "address %s has more than %d ports and ranges of ports in all; join them into ranges, or use more addresses",
-				FormatPrefix(c.Prefix), MaxPortRanges)
-			return
-		default:
+		} else {
 			s.held[protocol] = slices.Insert(held, i, own)
 		}
 	}

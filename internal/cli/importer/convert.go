@@ -177,9 +177,9 @@ func (c *converter) chooseBackends(s *service) error {
 		case otherPort:
 			c.warnf(b.at, "%s: the servers' port %d is for checks alone; without NAT, packets keep their port", label, b.address.Port())
 		}
-		if b.weight > config.MaxWeight {
-			c.warnf(b.at, "%s: weight %d becomes %d, the largest", label, b.weight, config.MaxWeight)
-			b.weight = config.MaxWeight
+		if largest := uint64(site.Weights.Max); b.weight > largest {
+			c.warnf(b.at, "%s: weight %d becomes %d, the largest", label, b.weight, largest)
+			b.weight = largest
 		}
 		listed[address], s.backends = true, append(s.backends, b)
 	}
