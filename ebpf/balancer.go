@@ -13,6 +13,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"fairlead/ebpf/internal/hook"
+	"fairlead/ebpf/internal/image"
+	"fairlead/ebpf/internal/nexthop"
 )
 
 // Mode is the place where an XDP program runs.
@@ -52,16 +56,17 @@ var errBalancerClosed = errors.New("the XDP driver is closed")
 type Balancer struct {
 	config   BalancerConfig
 	netlink  *netlink.Handle
-	attacher *attacher
+	attacher *hook.XDP
 	stop     context.CancelFunc
 	stopped  chan struct{}
 
 	mu       sync.Mutex
 	closed   bool
-	resolver resolver
+	resolver *nexthop.Resolver
 	// running is nil until an Apply has attached a program.
 	running         *running
 	writes, repairs uint64
+	overflow        overflow
 	filter          dropFilter
 	capture         *Capture
 }
@@ -77,7 +82,7 @@ func NewBalancer(config BalancerConfig) (*Balancer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
-	attacher, err := newAttacher(config.StateDir)
+	attacher, err := hook.NewXDP(config.StateDir)
 	if err != nil {
 		handle.Close()
 		return nil, err
@@ -85,7 +90,7 @@ func NewBalancer(config BalancerConfig) (*Balancer, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	b := &Balancer{
 		config: config, netlink: handle, attacher: attacher, stop: stop, stopped: make(chan struct{}),
-		resolver: resolver{netlink: handle, sources: config.Sources, neighbours: neighbours{}},
+		resolver: nexthop.NewResolver(handle, config.Sources),
 	}
 	go b.followNextHops(ctx)
 	return b, nil
@@ -120,14 +125,21 @@ func (b *Balancer) Apply(ctx context.Context, want State) error {
 	if err := b.filter.compile(want.Filter); err != nil {
 		return fmt.Errorf("filter: %w", err)
 	}
+	return b.overflow.apply(want, b.apply, func(s State) error {
+		l := newLayout(s)
+		return image.Check(len(l.image(nil, 0)), len(l.counterKeys))
+	})
+}
+
+func (b *Balancer) apply(want State) error {
+	if len(want.Services) == 0 {
+		return b.withdraw()
+	}
 	var l *layout
 	if b.running != nil && sameState(&b.running.layout.state, &want) {
 		l = b.running.layout
 	} else {
 		l = newLayout(want)
-	}
-	if l.idle() {
-		return b.withdraw()
 	}
 	if err := b.converge(l); err != nil {
 		return err
@@ -147,11 +159,10 @@ func (b *Balancer) followNextHops(ctx context.Context) {
 		b.mu.Lock()
 		err := b.refresh()
 		b.mu.Unlock()
-		if problem := fmt.Sprint(err); problem != lastProblem {
-			if lastProblem = problem; err != nil {
-				b.config.Logger.Warn("cannot refresh XDP's next hops", "error", err)
-			}
+		if err != nil && err.Error() != lastProblem {
+			b.config.Logger.Warn("cannot refresh XDP's next hops", "error", err)
 		}
+		lastProblem = fmt.Sprint(err)
 	}
 }
 
@@ -173,26 +184,26 @@ func (b *Balancer) Stats() (Stats, error) {
 	if r == nil {
 		return stats, nil
 	}
-	counts, err := r.counters.read()
+	counts, err := r.counters.Read()
 	if err != nil {
 		return Stats{}, err
 	}
 	if stats.Rules, err = b.filter.stats(r.program.front.filter); err != nil {
 		return Stats{}, err
 	}
-	for _, key := range r.layout.tallies {
-		switch count := counts[key]; {
-		case key.drop != "":
-			stats.Drops[key.drop] = count.Packets
-		case key.backend.IsValid():
-			stats.Backends[key.backend] = BackendStats{count, r.paths[r.layout.index[key.backend]].unreachable}
+	for _, key := range r.layout.counterKeys {
+		switch count := Traffic(counts[key]); {
+		case key.Drop != "":
+			stats.Drops[key.Drop] = count.Packets
+		case key.Backend.IsValid():
+			stats.Backends[key.Backend] = BackendStats{count, r.paths[r.layout.index[key.Backend]].Unreachable}
 		default:
-			stats.Services[key.service] = count
+			stats.Services[key.Service] = count
 		}
 	}
 	for _, name := range b.config.Interfaces {
-		if link, err := b.netlink.LinkByName(name); err == nil && hookOf(link).program == r.program.id {
-			stats.Interfaces = append(stats.Interfaces, InterfaceStats{name, hookOf(link).mode, r.fallback})
+		if link, err := b.netlink.LinkByName(name); err == nil && hook.Of(link).Program == r.program.id {
+			stats.Interfaces = append(stats.Interfaces, InterfaceStats{name, Mode(hook.Of(link).Mode), r.fallback})
 		}
 	}
 	return stats, nil
@@ -208,7 +219,7 @@ func (b *Balancer) Close() error {
 	if !b.closed {
 		b.closed = true
 		b.forget()
-		b.attacher.close()
+		b.attacher.Close()
 		b.netlink.Close()
 		err = errors.Join(err, b.filter.close())
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/hook"
 	"fairlead/internal/lab/labtest"
 )
 
@@ -104,7 +105,7 @@ func TestBalancerWritesOnlyToRepair(t *testing.T) {
 	}{
 		{func() {}, 0},
 		{func() { r.setHook("eth0", -1) }, 1},
-		{func() { labtest.Must(t, r.running.program.slot.outer.Delete(uint32(0))) }, 1},
+		{func() { labtest.Must(t, r.running.program.slot.Outer.Delete(uint32(0))) }, 1},
 		{func() {}, 0},
 	} {
 		before := r.stats()
@@ -188,7 +189,7 @@ func TestBalancerFallsBackToGenericModeAloud(t *testing.T) {
 	r.config.Interfaces, r.config.Mode = []string{"eth0"}, ModeNative
 	r.restart()
 	r.apply(rigState(rigService("web", rigA4)))
-	if r.hook("eth0").mode != ModeNative || r.hook("lan") != (hook{}) {
+	if r.hook("eth0").Mode != hook.Native || r.hook("lan") != (hook.State{}) {
 		t.Errorf("a driver for eth0 alone left %v there and %v on lan", r.hook("eth0"), r.hook("lan"))
 	}
 }
@@ -210,11 +211,11 @@ func TestRemoveTakesOnlyItsOwnersBalancer(t *testing.T) {
 		r.restart()
 		r.apply(rigState(rigService("web", rigA4)))
 		labtest.Must(t, r.Close(), r.host.Do(func() error { return remove(t.TempDir()) }))
-		if r.hook("eth0") == (hook{}) {
+		if r.hook("eth0") == (hook.State{}) {
 			t.Error("another state directory's removal took the program")
 		}
 		labtest.Must(t, r.host.Do(func() error { return remove(r.config.StateDir) }))
-		if r.hook("eth0") != (hook{}) || r.hook("eth1") == (hook{}) {
+		if r.hook("eth0") != (hook.State{}) || r.hook("eth1") == (hook.State{}) {
 			t.Errorf("left %v on eth0 and %v on eth1", r.hook("eth0"), r.hook("eth1"))
 		}
 	}

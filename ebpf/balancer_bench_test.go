@@ -105,7 +105,7 @@ func BenchmarkBackendChange(b *testing.B) {
 		services[0].Current = randomColumn(seed, MaglevBuckets, 99)
 		labtest.Must(b, r.Apply(b.Context(), rigState(services...)))
 	}
-	b.ReportMetric(float64(r.running.program.slot.capacity>>20), "kernel-MiB")
+	b.ReportMetric(float64(r.running.program.slot.Capacity>>20), "kernel-MiB")
 }
 
 // BenchmarkRefresh reports what it takes, every second, to follow the routes to 1,000 backends.

@@ -12,6 +12,7 @@ import (
 
 	"go4.org/netipx"
 
+	"fairlead/ebpf/internal/image"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
 	"fairlead/internal/table"
@@ -260,7 +261,7 @@ func TestBalancerFindsEachOfManyServices(t *testing.T) {
 	t.Parallel()
 	r := newXDPRig(t, 1500)
 	first := rigService("first", rigA4)
-	for port := range uint16(maxPortRanges - 1) {
+	for port := range uint16(image.MaxPortRanges - 1) {
 		first.Ports = append(first.Ports, PortRange{1000 + 2*port, 1000 + 2*port})
 	}
 	r.apply(rigState(first))
@@ -283,7 +284,7 @@ func TestBalancerFindsEachOfManyServices(t *testing.T) {
 			t.Fatalf("service %d counted %v", i, got)
 		}
 	}
-	if got := counts["first"].Packets; got != uint64(maxPortRanges) {
-		t.Errorf("the first service counted %d packets across the change, want %d", got, maxPortRanges)
+	if got := counts["first"].Packets; got != uint64(image.MaxPortRanges) {
+		t.Errorf("the first service counted %d packets across the change, want %d", got, image.MaxPortRanges)
 	}
 }

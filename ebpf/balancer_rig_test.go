@@ -14,6 +14,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 	"github.com/vishvananda/netlink"
 
+	"fairlead/ebpf/internal/hook"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
 )
@@ -134,12 +135,12 @@ func (r *xdpRig) stats() Stats {
 	return stats
 }
 
-func (r *xdpRig) hook(device string) hook { return hookOf(r.link(r.host, device)) }
+func (r *xdpRig) hook(device string) hook.State { return hook.Of(r.link(r.host, device)) }
 
 // attached returns the program that the first interface runs.
 func (r *xdpRig) attached() *cilium.Program {
 	r.tb.Helper()
-	program, err := cilium.NewProgramFromID(r.hook(r.config.Interfaces[0]).program)
+	program, err := cilium.NewProgramFromID(r.hook(r.config.Interfaces[0]).Program)
 	labtest.Must(r.tb, err)
 	r.tb.Cleanup(func() { _ = program.Close() })
 	return program
@@ -286,10 +287,15 @@ func parseTunnelled(frame []byte) (t tunnelled, err error) {
 	}
 	from, to := packet.NetworkLayer().NetworkFlow().Endpoints()
 	t.mac, t.sourceMAC, t.inner = frame[:6], frame[6:12], udp.Payload
-	t.from, t.to = netip.AddrPortFrom(addressOf(from.Raw()), uint16(udp.SrcPort)), netip.AddrPortFrom(addressOf(to.Raw()), uint16(udp.DstPort))
+	t.from, t.to = netip.AddrPortFrom(rawAddress(from.Raw()), uint16(udp.SrcPort)), netip.AddrPortFrom(rawAddress(to.Raw()), uint16(udp.DstPort))
 	if t.to.Port() == rigPorts.GUE {
 		size := 4 + 4*int(t.inner[0])
 		t.gue, t.inner = t.inner[:size], t.inner[size:]
 	}
 	return t, nil
+}
+
+func rawAddress(raw []byte) netip.Addr {
+	address, _ := netip.AddrFromSlice(raw)
+	return address.Unmap()
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/image"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
 )
@@ -33,7 +35,7 @@ func newFrameTap(tb testing.TB, n *netns.Namespace, device string) *frameTap {
 		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	}))
-	labtest.Must(tb, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: bigEndian(unix.ETH_P_ALL)}))
+	labtest.Must(tb, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: image.BigEndian(unix.ETH_P_ALL)}))
 	tap := &frameTap{tb, os.NewFile(uintptr(fd), device)}
 	tb.Cleanup(func() { _ = tap.file.Close() })
 	return tap
@@ -124,11 +126,13 @@ func TestBalancerLosesNothingWhenNeighboursAreFlushed(t *testing.T) {
 	r := newXDPRig(t, 1500)
 	r.apply(rigState(rigService("web", rigA4)))
 	defer newFrameTap(t, r.router, "eth0").stream()()
-	key := neighbourKey{r.link(r.host, "eth0").Attrs().Index, rigRouter4}
-	labtest.Must(t, r.host.Netlink.NeighDel(&netlink.Neigh{LinkIndex: key.link, IP: rigRouter4.AsSlice()}))
+	link := r.link(r.host, "eth0").Attrs().Index
+	labtest.Must(t, r.host.Netlink.NeighDel(&netlink.Neigh{LinkIndex: link, IP: rigRouter4.AsSlice()}))
 	labtest.Eventually(t, "the router to be resolved again", func() bool {
-		entries, err := readNeighbours(r.host.Netlink)
-		return err == nil && bytes.Equal(entries[key].HardwareAddr, rigRouterMAC)
+		entries, err := r.host.Netlink.NeighList(link, netlink.FAMILY_V4)
+		return err == nil && slices.ContainsFunc(entries, func(n netlink.Neigh) bool {
+			return rawAddress(n.IP) == rigRouter4 && bytes.Equal(n.HardwareAddr, rigRouterMAC)
+		})
 	})
 }
 

@@ -15,6 +15,9 @@ import (
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/ringbuf"
 	"golang.org/x/sys/unix"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/image"
 )
 
 // CaptureConfig chooses among the packets that a Balancer forwards or drops.
@@ -54,14 +57,14 @@ type Capture struct {
 // fateNames are by enum capture of bpf/front.h.
 var fateNames = append(dropReasons[:], "program", "forwarded")
 
-func (c *CaptureConfig) request() (r balancerCaptureRequest, err error) {
-	const forwarded = 1 << balancerCaptureFATE_FORWARDED
-	r.Limit, r.Length = uint64(c.Count), uint32(cmp.Or(c.Length, int(balancerCaptureCAPTURE_FRAME)))
+func (c *CaptureConfig) request() (r abi.BalancerCaptureRequest, err error) {
+	const forwarded = 1 << abi.BalancerCaptureFATE_FORWARDED
+	r.Limit, r.Length = uint64(c.Count), uint32(cmp.Or(c.Length, int(abi.BalancerCaptureCAPTURE_FRAME)))
 	switch fate := slices.Index(fateNames, c.Verdict); {
 	case c.Count < 1:
 		return r, errors.New("a capture's count must be at least 1")
-	case c.Length < 0 || c.Length > int(balancerCaptureCAPTURE_FRAME):
-		return r, fmt.Errorf("a capture keeps from 1 to %d bytes of a frame", balancerCaptureCAPTURE_FRAME)
+	case c.Length < 0 || c.Length > int(abi.BalancerCaptureCAPTURE_FRAME):
+		return r, fmt.Errorf("a capture keeps from 1 to %d bytes of a frame", abi.BalancerCaptureCAPTURE_FRAME)
 	case c.Verdict == "":
 		r.Fates = forwarded<<1 - 1
 	case c.Verdict == "dropped":
@@ -70,7 +73,7 @@ func (c *CaptureConfig) request() (r balancerCaptureRequest, err error) {
 		r.Fates = 1 << fate
 	default:
 		return r, fmt.Errorf("verdict %.40q is unknown; use forwarded, dropped, or one of %s", c.Verdict,
-			strings.Join(fateNames[:balancerCaptureFATE_FORWARDED], ", "))
+			strings.Join(fateNames[:abi.BalancerCaptureFATE_FORWARDED], ", "))
 	}
 	return r, nil
 }
@@ -88,7 +91,7 @@ func (b *Balancer) StartCapture(config CaptureConfig) (*Capture, error) {
 		return nil, errors.New("XDP runs no service on this host")
 	case b.capture != nil:
 		return nil, errors.New("another capture is running on this host; end it first")
-	case config.Service != "" && !slices.Contains(b.running.layout.tallies, tally{service: config.Service}):
+	case config.Service != "" && !slices.Contains(b.running.layout.counterKeys, image.Key{Service: config.Service}):
 		return nil, fmt.Errorf("XDP runs no service named %.130q on this host", config.Service)
 	}
 	c := &Capture{balancer: b, service: config.Service, left: config.Count}
@@ -103,8 +106,8 @@ func (b *Balancer) StartCapture(config CaptureConfig) (*Capture, error) {
 	return c, nil
 }
 
-func (c *Capture) open(request balancerCaptureRequest) error {
-	spec, err := loadBalancer()
+func (c *Capture) open(request abi.BalancerCaptureRequest) error {
+	spec, err := abi.LoadBalancer()
 	if err != nil {
 		return err
 	}
@@ -120,7 +123,7 @@ func (c *Capture) open(request balancerCaptureRequest) error {
 }
 
 func (c *Capture) maps() map[string]**cilium.Map {
-	return map[string]**cilium.Map{balancerMapCaptureRequest: &c.request, balancerMapCaptureScratch: &c.scratch, balancerMapCaptureRing: &c.ring}
+	return map[string]**cilium.Map{abi.BalancerMapCaptureRequest: &c.request, abi.BalancerMapCaptureScratch: &c.scratch, abi.BalancerMapCaptureRing: &c.ring}
 }
 
 func (c *Capture) bind(replacements map[string]*cilium.Map) {
@@ -139,7 +142,7 @@ func (c *Capture) Next() (CapturedPacket, error) {
 		c.left = 0
 		return CapturedPacket{}, io.EOF
 	}
-	var record balancerCaptureRecord
+	var record abi.BalancerCaptureRecord
 	var size int
 	if err == nil {
 		size, err = binary.Decode(sample.RawSample, binary.LittleEndian, &record)
@@ -152,7 +155,7 @@ func (c *Capture) Next() (CapturedPacket, error) {
 		Time:  time.Now().Add(-time.Duration(monotonicNow() - record.Time)),
 		Frame: sample.RawSample[size:], Length: int(record.Length),
 	}
-	if record.Fate == uint32(balancerCaptureFATE_FORWARDED) {
+	if record.Fate == uint32(abi.BalancerCaptureFATE_FORWARDED) {
 		packet.Backend = frameDestination(record.Sent[:])
 	} else {
 		packet.Drop = fateNames[record.Fate]
@@ -172,7 +175,7 @@ func frameDestination(frame []byte) netip.Addr {
 
 // Lost returns the number of packets that were left out because Next was not called fast enough.
 func (c *Capture) Lost() (uint64, error) {
-	var request balancerCaptureRequest
+	var request abi.BalancerCaptureRequest
 	err := c.request.Lookup(uint32(0), &request)
 	return request.Lost, err
 }

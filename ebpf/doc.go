@@ -1,4 +1,4 @@
-// Package ebpf drives Fairlead's two kernel programs: the [Balancer], which
+// package ebpf drives Fairlead's two kernel programs: the [Balancer], which
 // encapsulates packets for VIPs in XDP, and the [Redirector], which decapsulates
 // them in TC on a backend.
 //
@@ -22,3 +22,6 @@
 //
 // docs/xdp.md and docs/redirector.md describe the packets and the maps.
 package ebpf
+
+//go:generate bpf/compile Balancer -output-dir internal/abi -go-package abi -type drop -type feature -type limit -type image_limit -type maglev -type service_flag -type backend_flag -type header -type backend -type detail -type prefix -type service -type filter_fields -type capture -type capture_record
+//go:generate bpf/compile Redirector -output-dir internal/abi -go-package abi -type drop -type peer_flag -type header -type peer

@@ -13,6 +13,7 @@ import (
 	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/classify"
 )
 
@@ -22,7 +23,7 @@ const filterSlots = 2 * maxRules
 // filterMatch is the function of bpf/filter.h that the rules are compiled into.
 const filterMatch = "filter_match"
 
-var filterSpec = sync.OnceValues(loadBalancer)
+var filterSpec = sync.OnceValues(abi.LoadBalancer)
 
 // dropFilter holds what outlasts the programs that its rules are compiled into. Its zero value has no rules.
 type dropFilter struct {
@@ -43,7 +44,7 @@ type filterSlot struct {
 	// rule has no Expires, which is in the action and so can change in place.
 	rule   Rule
 	index  uint32
-	action balancerRuleAction
+	action abi.BalancerRuleAction
 }
 
 // compile makes a set of rules the latest version. That stays the same one if only times of expiry differ.
@@ -102,7 +103,7 @@ func (f *dropFilter) makeMaps() error {
 	if err != nil {
 		return err
 	}
-	for name, m := range map[string]**cilium.Map{balancerMapFilterActions: &f.actions, balancerMapFilterCounters: &f.counters} {
+	for name, m := range map[string]**cilium.Map{abi.BalancerMapFilterActions: &f.actions, abi.BalancerMapFilterCounters: &f.counters} {
 		if *m != nil {
 			continue
 		}
@@ -128,12 +129,12 @@ func (f *dropFilter) takeSlot(taken map[uint32]bool) uint32 {
 
 // write sets a slot's action if it is fresh, or if its expiry or the wall clock has moved.
 func (f *dropFilter) write(slot *filterSlot, expires time.Time, fresh bool) error {
-	action := balancerRuleAction{Expires: monotonic(expires)}
+	action := abi.BalancerRuleAction{Expires: monotonic(expires)}
 	if rate := uint64(slot.rule.Rate); rate != 0 {
 		action.Interval = (uint64(time.Second) + rate/2) / rate
 	}
 	if fresh {
-		if err := f.counters.Put(slot.index, []balancerRuleCounter{}); err != nil {
+		if err := f.counters.Put(slot.index, []abi.BalancerRuleCounter{}); err != nil {
 			return err
 		}
 	} else if time.Duration(action.Expires-slot.action.Expires).Abs() < 100*time.Millisecond {
@@ -177,10 +178,10 @@ func (f *dropFilter) generate(version *filterVersion, rules []Rule) error {
 			limits = append(limits, boxes...)
 		}
 	}
-	stub, _ := cutFunction(spec.Programs[balancerProgFilterGate].Instructions, filterMatch)
+	stub, _ := cutFunction(spec.Programs[abi.BalancerProgFilterGate].Instructions, filterMatch)
 	match := classify.Program{Func: btf.FuncMetadata(&stub[0]), PayloadStart: parsedField(&parsed.PayloadStart), Found: "filter_found"}
 	version.code = match.Generate(drops, limits)
-	version.maps = map[string]*cilium.Map{balancerMapFilterActions: f.actions, balancerMapFilterCounters: f.counters}
+	version.maps = map[string]*cilium.Map{abi.BalancerMapFilterActions: f.actions, abi.BalancerMapFilterCounters: f.counters}
 	return nil
 }
 
@@ -208,7 +209,7 @@ func (f *dropFilter) stats(version *filterVersion) (rules map[string]RuleStats, 
 }
 
 func (f *dropFilter) read(slot uint32) (sum RuleStats, err error) {
-	var perCPU []balancerRuleCounter
+	var perCPU []abi.BalancerRuleCounter
 	if err := f.counters.Lookup(slot, &perCPU); err != nil {
 		return sum, fmt.Errorf("read the filter's counters: %w", err)
 	}

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"fairlead/ebpf/internal/image"
 	"fairlead/internal/lab/labtest"
 )
 
@@ -32,7 +33,7 @@ func mixedRules(n int) []Rule {
 		case 2:
 			rules[i] = Rule{Name: name, Ports: []PortRange{{port, port}}, Flags: 2, NotFlags: 16, Rate: 1000}
 		case 3:
-			rules[i] = Rule{Name: name, Payload: Payload{Offset: uint16(i % 4), Bytes: encode(random.Uint32() | 1)}}
+			rules[i] = Rule{Name: name, Payload: Payload{Offset: uint16(i % 4), Bytes: image.Encode(random.Uint32() | 1)}}
 		case 4:
 			rules[i] = Rule{Name: name, Protocol: TCP, MinLength: port/20 + 1, MaxLength: port/20 + 1}
 		}

@@ -13,6 +13,7 @@ import (
 	"time"
 	"unsafe"
 
+	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/classify"
 )
 
@@ -120,7 +121,7 @@ func checkRules(rules []Rule) error {
 }
 
 // parsed is only for taking the places of its fields.
-var parsed balancerFilterFields
+var parsed abi.BalancerFilterFields
 
 func parsedField[T uint8 | uint32 | uint64](member *T) classify.Field {
 	return classify.Field{Offset: int16(uintptr(unsafe.Pointer(member)) - uintptr(unsafe.Pointer(&parsed))), Size: uint8(unsafe.Sizeof(*member))}

@@ -8,6 +8,7 @@ import (
 
 	cilium "github.com/cilium/ebpf"
 
+	"fairlead/ebpf/internal/image"
 	"fairlead/internal/lab/labtest"
 )
 
@@ -100,7 +101,7 @@ func (p peer) checkSpread(program *cilium.Program) {
 	}
 }
 
-func word(n int) []byte { return encode(uint32(n)) }
+func word(n int) []byte { return image.Encode(uint32(n)) }
 
 func glbCases(b *testing.B, path string, traffic costTraffic) []costCase {
 	const (
@@ -115,7 +116,7 @@ func glbCases(b *testing.B, path string, traffic costTraffic) []costCase {
 	p.put(p.Maps["config_bits"], word(sourceAddress), rigHost4.AsSlice())
 	p.put(p.Maps["config_bits"], word(hashedFields), []byte{1, 0, 1, 0}) // the client's address and port
 	p.put(p.Maps["glb_table_secrets"], word(0), rigKey[:])
-	p.put(p.Maps["glb_binds"], slices.Concat(rigVIP4.Addr().AsSlice(), make([]byte, 16), encode([]uint16{uint16(TCP), bigEndian(rigVIP4.Port())})))
+	p.put(p.Maps["glb_binds"], slices.Concat(rigVIP4.Addr().AsSlice(), make([]byte, 16), image.Encode([]uint16{uint16(TCP), image.BigEndian(rigVIP4.Port())})))
 	table, service := p.newMap(tableSpec), benchService(Adaptive)
 	for row, current := range service.Current {
 		p.put(table, word(row), service.Backends[current].Address.AsSlice(), service.Backends[service.Previous[row]].Address.AsSlice())
@@ -153,7 +154,7 @@ func katranCase(b *testing.B, path string, traffic costTraffic, flowTable bool) 
 		labtest.Must(b, p.Maps["lru_mapping"].Put(cpu, flows))
 	}
 	p.put(p.Maps["ctl_array"], word(0), rigRouterMAC)
-	p.put(p.Maps["vip_map"], slices.Concat(rigVIP4.Addr().AsSlice(), make([]byte, 12), encode(bigEndian(rigVIP4.Port())), []byte{byte(TCP)}), word(flags))
+	p.put(p.Maps["vip_map"], slices.Concat(rigVIP4.Addr().AsSlice(), make([]byte, 12), image.Encode(image.BigEndian(rigVIP4.Port())), []byte{byte(TCP)}), word(flags))
 	for i, backend := range rigBackends(100) {
 		p.put(p.Maps["reals"], word(i+1), backend.Address.AsSlice())
 	}

@@ -8,14 +8,15 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 
 	"github.com/vishvananda/netlink"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/hook"
+	"fairlead/ebpf/internal/image"
+	"fairlead/ebpf/internal/nexthop"
 	"fairlead/internal/host/rtnl"
 )
 
@@ -45,9 +46,10 @@ type Redirector struct {
 
 	mu sync.Mutex
 	// netlink is nil after Close.
-	netlink *netlink.Handle
-	hook    ingressHook
-	running *redirectorProgram
+	netlink  *netlink.Handle
+	hook     hook.Ingress
+	running  *redirectorProgram
+	overflow overflow
 	// attached names the interfaces that were last seen to have the running program.
 	attached map[string]bool
 	// swept says that no filter from an earlier driver is left on other interfaces.
@@ -66,7 +68,7 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
 	log := cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	return &Redirector{cfg: cfg, log: log, netlink: handle, hook: newIngressHook(handle, cfg.StateDir)}, nil
+	return &Redirector{cfg: cfg, log: log, netlink: handle, hook: hook.NewIngress(handle, cfg.StateDir)}, nil
 }
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
@@ -79,6 +81,16 @@ func (r *Redirector) Apply(ctx context.Context, want State) error {
 	if r.netlink == nil {
 		return fmt.Errorf("redirector: %w", net.ErrClosed)
 	}
+	return r.overflow.apply(want, func(s State) error { return r.apply(ctx, s) }, func(s State) error {
+		plan, _, err := planRedirector(s)
+		if err != nil {
+			return err
+		}
+		return image.Check(len(plan.image(nil)), len(plan.counterKeys()))
+	})
+}
+
+func (r *Redirector) apply(ctx context.Context, want State) error {
 	plan, refused, err := planRedirector(want)
 	if err != nil {
 		return err
@@ -90,8 +102,8 @@ func (r *Redirector) Apply(ctx context.Context, want State) error {
 	}
 	up := max(0, slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Flags&net.FlagUp != 0 }))
 	plan.link, plan.mac = links[up].Attrs().Index, links[up].Attrs().HardwareAddr
-	for _, peer := range plan.peers {
-		plan.paths = append(plan.paths, r.pathTo(peer, want.Self))
+	for i, peer := range plan.peers {
+		plan.paths[i] = nexthop.ToPeer(r.netlink, peer, want.Self)
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -118,51 +130,28 @@ func (r *Redirector) links() ([]netlink.Link, error) {
 	return links, errors.Join(errs...)
 }
 
-// pathTo finds the interface for a second hop, which the program cannot do on a host that does not forward.
-func (r *Redirector) pathTo(peer, self netip.Addr) peerPath {
-	if peer == self {
-		return peerPath{self: true}
-	}
-	routes, err := r.netlink.RouteGet(peer.AsSlice())
-	if err != nil || len(routes) == 0 {
-		return peerPath{}
-	}
-	if routes[0].Type == unix.RTN_LOCAL {
-		return peerPath{self: true}
-	}
-	// Other backends know this host by that address.
-	source := self
-	if self.BitLen() != peer.BitLen() {
-		source, _ = netipx.FromStdIP(routes[0].Src)
-	}
-	if !source.IsValid() {
-		return peerPath{}
-	}
-	return peerPath{link: routes[0].LinkIndex, source: source}
-}
-
 // run gives the running program the plan's image, or replaces the program if it cannot take it.
 func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 	p, keys := r.running, plan.counterKeys()
-	if p == nil || (!p.sawConntrack && conntrackLoaded()) || !p.counters.assign(keys) {
+	if p == nil || (!p.sawConntrack && conntrackLoaded()) || !p.counters.Assign(keys) {
 		return r.replace(plan, links)
 	}
-	image := plan.image(p.counters.slots)
-	if !p.slot.fits(image) {
+	tables := plan.image(p.counters.Slots)
+	if len(tables) > p.slot.Capacity {
 		return r.replace(plan, links)
 	}
-	if intact := p.slot.intact(); !intact || !bytes.Equal(image, p.image) {
-		if err := p.slot.store(image); err != nil {
+	if intact := p.slot.Intact(); !intact || !bytes.Equal(tables, p.image) {
+		if err := p.slot.Store(tables); err != nil {
 			return err
 		}
-		p.image = image
+		p.image = tables
 		r.writes++
 		if !intact {
 			r.repairs++
 			r.log.Warn("restored the redirector's tables, which something had replaced")
 		}
 	}
-	return errors.Join(p.counters.retain(keys), r.attach(links))
+	return errors.Join(p.counters.Retain(keys), r.attach(links))
 }
 
 func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
@@ -177,7 +166,7 @@ func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
 	r.running, r.attached = p, map[string]bool{}
 	err = r.attach(links)
 	if old != nil {
-		err = errors.Join(err, p.counters.succeed(old.counters))
+		err = errors.Join(err, p.counters.Succeed(old.counters))
 		old.close()
 	}
 	return err
@@ -190,7 +179,7 @@ func (r *Redirector) attach(links []netlink.Link) error {
 	var errs []error
 	for _, link := range links {
 		name := link.Attrs().Name
-		changed, err := r.hook.ensure(link, r.running.program, r.running.id)
+		changed, err := r.hook.Ensure(link, r.running.program, r.running.id)
 		if err != nil {
 			errs = append(errs, fmt.Errorf("interface %s: %w", name, err))
 		}
@@ -204,7 +193,7 @@ func (r *Redirector) attach(links []netlink.Link) error {
 		r.attached[name] = err == nil
 	}
 	if !r.swept && len(errs) == 0 {
-		_, err := r.hook.detach(links)
+		_, err := r.hook.Detach(links)
 		r.swept, errs = err == nil, append(errs, err)
 	}
 	return errors.Join(errs...)
@@ -232,15 +221,15 @@ func (r *Redirector) Stats() (Stats, error) {
 	if r.running.blind != nil {
 		stats.Warnings = append(stats.Warnings, blindWarning)
 	}
-	counts, err := r.running.counters.read()
+	counts, err := r.running.counters.Read()
 	for key, count := range counts {
-		switch key.kind {
-		case tallyDropped:
-			stats.Drops[key.name] = count.Packets
-		case tallyUnwrapped:
-			stats.Services[key.name] = count
-		case tallySentOn:
-			stats.SecondHops[key.name] = count.Packets
+		switch {
+		case key.Drop != "":
+			stats.Drops[key.Drop] = count.Packets
+		case key.SecondHop != "":
+			stats.SecondHops[key.SecondHop] = count.Packets
+		default:
+			stats.Services[key.Service] = Traffic(count)
 		}
 	}
 	return stats, err

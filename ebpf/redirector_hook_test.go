@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/hook"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
 )
@@ -28,7 +29,7 @@ func (b *hopBackend) eth0(t *testing.T) netlink.Link {
 
 // filter returns the redirector's filter on eth0, or nil.
 func (b *hopBackend) filter(t *testing.T) *netlink.BpfFilter {
-	filter, err := newIngressHook(b.Netlink, b.cfg.StateDir).find(b.eth0(t))
+	filter, err := hook.NewIngress(b.Netlink, b.cfg.StateDir).Find(b.eth0(t))
 	labtest.Must(t, err)
 	return filter
 }
@@ -120,7 +121,7 @@ func TestRedirectorWritesOnlyChangesAndRepairsDrift(t *testing.T) {
 	for name, damage := range map[string]func(){
 		"filter deleted": func() { s.a.run(t, "tc filter del dev eth0 ingress") },
 		"qdisc deleted":  func() { s.a.run(t, "tc qdisc del dev eth0 clsact") },
-		"tables deleted": func() { labtest.Must(t, s.a.redirector.running.slot.outer.Delete(uint32(0))) },
+		"tables deleted": func() { labtest.Must(t, s.a.redirector.running.slot.Outer.Delete(uint32(0))) },
 		"program replaced": func() {
 			ours := s.a.filter(t)
 			labtest.Must(t, s.a.Netlink.FilterReplace(foreignFilter(t, s.a.eth0(t), ours.Priority, ours.Handle)))
@@ -273,7 +274,7 @@ func TestRedirectorTakesUpConntrackWhenItAppears(t *testing.T) {
 	// Put in the program that a host without conntrack gets.
 	p := s.b.redirector.running
 	labtest.Must(t, p.program.Close(), p.load(&s.b.cfg, btf.NewCache(), false))
-	_, err := newIngressHook(s.b.Netlink, s.b.cfg.StateDir).ensure(s.b.eth0(t), p.program, 0)
+	_, err := hook.NewIngress(s.b.Netlink, s.b.cfg.StateDir).Ensure(s.b.eth0(t), p.program, 0)
 	labtest.Must(t, err)
 	p.sawConntrack = false
 	expectEcho(t, old)

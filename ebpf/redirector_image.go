@@ -1,47 +1,29 @@
 package ebpf
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
-)
 
-//go:generate bpf/compile redirector -type drop -type peer_flag -type header -type peer
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/image"
+	"fairlead/ebpf/internal/nexthop"
+)
 
 // redirectorDrops names the reasons of enum drop in bpf/redirector.h.
-var redirectorDrops = [redirectorDropDROP_REASONS]string{
-	redirectorDropDROP_UNKNOWN_SENDER:  "tunnel_unknown_sender",
-	redirectorDropDROP_MALFORMED:       "tunnel_malformed",
-	redirectorDropDROP_OUTER_FRAGMENT:  "tunnel_fragment",
-	redirectorDropDROP_COALESCED:       "tunnel_coalesced",
-	redirectorDropDROP_NO_SERVICE:      "tunnel_no_service",
-	redirectorDropDROP_UNKNOWN_HOP:     "hop_unknown",
-	redirectorDropDROP_HOP_UNREACHABLE: "hop_unreachable",
-	redirectorDropDROP_HOP_TOO_BIG:     "hop_too_big",
-	redirectorDropDROP_REWRITE_FAILED:  "tunnel_rewrite_failed",
-}
-
-// tallyKey names one of a Redirector's counters.
-type tallyKey struct {
-	kind tallyKind
-	name string
-}
-
-type tallyKind uint8
-
-const (
-	tallyDropped tallyKind = iota
-	tallyUnwrapped
-	tallySentOn
-)
-
-// peerPath is the way to a backend. The zero value says that there is none.
-type peerPath struct {
-	self   bool
-	link   int
-	source netip.Addr
+var redirectorDrops = [abi.RedirectorDropDROP_REASONS]string{
+	abi.RedirectorDropDROP_UNKNOWN_SENDER:  "tunnel_unknown_sender",
+	abi.RedirectorDropDROP_MALFORMED:       "tunnel_malformed",
+	abi.RedirectorDropDROP_OUTER_FRAGMENT:  "tunnel_fragment",
+	abi.RedirectorDropDROP_COALESCED:       "tunnel_coalesced",
+	abi.RedirectorDropDROP_NO_SERVICE:      "tunnel_no_service",
+	abi.RedirectorDropDROP_UNKNOWN_HOP:     "hop_unknown",
+	abi.RedirectorDropDROP_HOP_UNREACHABLE: "hop_unreachable",
+	abi.RedirectorDropDROP_HOP_TOO_BIG:     "hop_too_big",
+	abi.RedirectorDropDROP_REWRITE_FAILED:  "tunnel_rewrite_failed",
 }
 
 // redirectorPlan is all that a Redirector's image is made from.
@@ -50,13 +32,13 @@ type redirectorPlan struct {
 	services []*Service
 	// peers are the backends and this host, in ascending order, and paths the way to each.
 	peers []netip.Addr
-	paths []peerPath
+	paths []nexthop.Path
 	// Packets that this host tunnels to itself are received anew on this link.
 	link int
 	mac  net.HardwareAddr
 }
 
-// planRedirector returns a plan without its paths and link, and a *ServiceError for each service that it leaves out.
+// planRedirector returns a plan whose paths and link are still zero, and a *ServiceError for each service that it leaves out.
 func planRedirector(want State) (*redirectorPlan, []error, error) {
 	if want.Self.IsValid() && !plainAddress(want.Self) {
 		return nil, nil, fmt.Errorf("this host's address %q is not a plain IPv4 or IPv6 address", want.Self)
@@ -67,7 +49,8 @@ func planRedirector(want State) (*redirectorPlan, []error, error) {
 		}
 	}
 	ports := slices.DeleteFunc([]uint16{want.Ports.FOU4, want.Ports.FOU6, want.Ports.GUE}, func(port uint16) bool { return port == 0 })
-	if slices.Sort(ports); len(slices.Compact(ports)) < len(ports) {
+	slices.Sort(ports)
+	if len(slices.Compact(ports)) < len(ports) {
 		return nil, nil, errors.New("the tunnel ports must differ, since the port says what a packet holds")
 	}
 
@@ -94,9 +77,10 @@ func planRedirector(want State) (*redirectorPlan, []error, error) {
 		}
 	}
 	if len(p.peers) >= NoBackend {
-		return nil, nil, fmt.Errorf("the services have %d backends, and the limit is %d", len(p.peers), NoBackend-1)
+		return nil, nil, fmt.Errorf("%w: the services have %d backends, and the limit is %d", image.ErrFull, len(p.peers), NoBackend-1)
 	}
 	slices.SortFunc(p.peers, netip.Addr.Compare)
+	p.paths = make([]nexthop.Path, len(p.peers))
 	return p, refused, nil
 }
 
@@ -106,19 +90,10 @@ func (s *Service) hopsByTable() bool {
 	return len(s.Previous) > 0 && !s.Datagram && (s.Encap == FOU || s.Table == Maglev) && s.Hash <= HashSource
 }
 
-// dropKeys are the counters with fixed slots.
-func dropKeys() []tallyKey {
-	var keys []tallyKey
-	for _, reason := range redirectorDrops {
-		keys = append(keys, tallyKey{tallyDropped, reason})
-	}
-	return keys
-}
-
-func (p *redirectorPlan) counterKeys() []tallyKey {
-	keys := dropKeys()
+func (p *redirectorPlan) counterKeys() []image.Key {
+	keys := dropKeys(redirectorDrops[:])
 	for _, s := range p.services {
-		keys = append(keys, tallyKey{tallyUnwrapped, s.Name}, tallyKey{tallySentOn, s.Name})
+		keys = append(keys, image.Key{Service: s.Name}, image.Key{SecondHop: s.Name})
 	}
 	return keys
 }
@@ -135,25 +110,24 @@ func (p *redirectorPlan) senders() []netip.Prefix {
 }
 
 // image lays the plan out as bpf/redirector.h describes.
-func (p *redirectorPlan) image(counters map[tallyKey]uint32) []byte {
-	header := redirectorHeader{
-		Key: words(p.want.Key), Interface: uint32(p.link),
-		Fou4: bigEndian(p.want.Ports.FOU4), Fou6: bigEndian(p.want.Ports.FOU6), Gue: bigEndian(p.want.Ports.GUE),
+func (p *redirectorPlan) image(counters map[image.Key]uint32) []byte {
+	header := abi.RedirectorHeader{
+		Key: image.Words(p.want.Key), Interface: uint32(p.link),
+		Fou4: image.BigEndian(p.want.Ports.FOU4), Fou6: image.BigEndian(p.want.Ports.FOU6), Gue: image.BigEndian(p.want.Ports.GUE),
 	}
 	copy(header.Mac[:], p.mac)
 
-	peers, leaves := make([]redirectorPeer, len(p.peers)), make([]leaf, len(p.peers))
+	peers, leaves := make([]abi.RedirectorPeer, len(p.peers)), make([]image.Leaf, len(p.peers))
 	numbers := make(map[netip.Addr]uint16, len(p.peers))
 	for i, address := range p.peers {
 		peers[i] = peerRecord(address, p.paths[i])
-		leaves[i] = leaf{netip.PrefixFrom(address, address.BitLen()), encode(uint32(i))}
+		leaves[i] = image.Leaf{Prefix: netip.PrefixFrom(address, address.BitLen()), Value: image.Encode(uint32(i))}
 		numbers[address] = uint16(i)
 	}
-	start := append(encode(header), encode(peers)...)
-	m := newImage(len(start))
-	m.put(0, start)
+	encodedPeers := image.Encode(peers)
+	m := image.NewBuilder(binary.Size(header)+len(encodedPeers), 0)
 
-	records := make([]balancerService, len(p.services))
+	records := make([]abi.BalancerService, len(p.services))
 	for i, s := range p.services {
 		var index []uint16
 		if len(s.Current) > 0 {
@@ -161,23 +135,22 @@ func (p *redirectorPlan) image(counters map[tallyKey]uint32) []byte {
 				index = append(index, numbers[b.Address])
 			}
 		}
-		records[i] = m.serviceRecord(s, index)
-		records[i].Counter, records[i].Detail = uint16(counters[tallyKey{tallyUnwrapped, s.Name}]), counters[tallyKey{tallySentOn, s.Name}]
+		records[i] = serviceRecord(m, s, index)
+		records[i].Counter, records[i].Detail = uint16(counters[image.Key{Service: s.Name}]), counters[image.Key{SecondHop: s.Name}]
 	}
-	header.Vips4, header.Vips6 = m.addVIPs(p.services, records)
-	header.Senders4, header.Senders6 = m.addSet(p.senders())
-	header.Peers4, header.Peers6 = m.addTries(leaves)
-	m.put(0, encode(header))
-	return m.bytes
+	header.Vips4, header.Vips6 = m.AddVIPs(matches(p.services), records)
+	header.Senders4, header.Senders6 = m.AddSet(p.senders())
+	header.Peers4, header.Peers6 = m.AddTries(leaves)
+	return m.Finish(append(image.Encode(header), encodedPeers...))
 }
 
-func peerRecord(address netip.Addr, path peerPath) redirectorPeer {
-	record := redirectorPeer{Address: addressWords(address), Source: addressWords(path.source), Interface: uint32(path.link)}
+func peerRecord(address netip.Addr, path nexthop.Path) abi.RedirectorPeer {
+	record := abi.RedirectorPeer{Address: image.AddressWords(address), Source: image.AddressWords(path.Source), Interface: uint32(path.Egress.Link)}
 	if address.Is6() {
-		record.Flags |= uint32(redirectorPeerFlagPEER_IP6)
+		record.Flags |= uint32(abi.RedirectorPeerFlagPEER_IP6)
 	}
-	if path.self {
-		record.Flags |= uint32(redirectorPeerFlagPEER_SELF)
+	if path.Local {
+		record.Flags |= uint32(abi.RedirectorPeerFlagPEER_SELF)
 	}
 	return record
 }

@@ -7,14 +7,18 @@ import (
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/btf"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/hook"
+	"fairlead/ebpf/internal/image"
 )
 
 // redirectorProgram is a loaded program. It serves until its image or counters outgrow their maps, or conntrack appears.
 type redirectorProgram struct {
 	program  *cilium.Program
 	id       cilium.ProgramID
-	slot     *imageSlot
-	counters *counterSet[tallyKey]
+	slot     *image.Slot
+	counters *image.Counters
 	// image is the one last stored.
 	image []byte
 	// sawConntrack says that the kernel had conntrack when the program was loaded.
@@ -50,16 +54,11 @@ func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan) (_ *redi
 			p.close()
 		}
 	}()
-	keys := plan.counterKeys()
-	if p.counters, err = newCounterSet(dropKeys(), len(keys)); err != nil {
+	if p.counters, err = image.NewCounters(plan.counterKeys()); err != nil {
 		return nil, err
 	}
-	p.counters.assign(keys)
-	p.image = plan.image(p.counters.slots)
-	if p.slot, err = newImageSlot(len(p.image)); err != nil {
-		return nil, err
-	}
-	if err := p.slot.store(p.image); err != nil {
+	p.image = plan.image(p.counters.Slots)
+	if p.slot, err = image.NewSlot(p.image); err != nil {
 		return nil, err
 	}
 
@@ -75,23 +74,19 @@ func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan) (_ *redi
 	if err != nil {
 		return nil, fmt.Errorf("load the redirector, which needs Linux 6.1 with CONFIG_DEBUG_INFO_BTF: %w", err)
 	}
-	info, err := p.program.Info()
-	if err != nil {
-		return nil, fmt.Errorf("identify the redirector: %w", err)
-	}
-	p.id, _ = info.ID()
-	return p, nil
+	p.id, err = hook.ProgramID(p.program)
+	return p, err
 }
 
 func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntrack bool) error {
-	spec, err := loadRedirector()
+	spec, err := abi.LoadRedirector()
 	if err != nil {
 		return err
 	}
 	options := &cilium.CollectionOptions{MapReplacements: map[string]*cilium.Map{}, Cache: types}
-	p.counters.bind(spec, options.MapReplacements)
+	p.counters.Bind(spec, options.MapReplacements)
 	err = errors.Join(
-		p.slot.bind(spec, options.MapReplacements),
+		p.slot.Bind(spec, options.MapReplacements),
 		spec.Variables["mark"].Set(cfg.Mark),
 		spec.Variables["no_second_hop"].Set(cfg.NoSecondHop),
 		spec.Variables["has_conntrack"].Set(conntrack),
@@ -99,8 +94,8 @@ func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntr
 	if err != nil {
 		return err
 	}
-	spec.Programs["redirector"].Name = ownedName("tc", cfg.StateDir)
-	var programs redirectorPrograms
+	spec.Programs["redirector"].Name = hook.ProgramName("tc", cfg.StateDir)
+	var programs abi.RedirectorPrograms
 	if err := spec.LoadAndAssign(&programs, options); err != nil {
 		return err
 	}
@@ -114,6 +109,6 @@ func (p *redirectorProgram) close() {
 		return
 	}
 	_ = p.program.Close() // nothing is left to write
-	p.slot.close()
-	p.counters.close()
+	p.slot.Close()
+	p.counters.Close()
 }

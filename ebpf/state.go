@@ -3,6 +3,8 @@ package ebpf
 import (
 	"fmt"
 	"net/netip"
+
+	"fairlead/ebpf/internal/abi"
 )
 
 // State is everything that a program should do.
@@ -80,8 +82,8 @@ const MaglevBuckets = 4093
 
 // These fail to compile if the programs' constants differ from the two above.
 var (
-	_ [balancerImageLimitNO_BACKEND]struct{} = [NoBackend]struct{}{}
-	_ [balancerMaglevMAGLEV_BUCKETS]struct{} = [MaglevBuckets]struct{}{}
+	_ [abi.BalancerImageLimitNO_BACKEND]struct{} = [NoBackend]struct{}{}
+	_ [abi.BalancerMaglevMAGLEV_BUCKETS]struct{} = [MaglevBuckets]struct{}{}
 )
 
 // Table is the way in which a packet's hash chooses its bucket.

@@ -6,6 +6,9 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/image"
 )
 
 // usableServices returns the services that a program can run, and a *ServiceError for each of the others.
@@ -18,13 +21,14 @@ func usableServices(want *State) (usable []*Service, refused []error) {
 		if named[s.Name] {
 			err = errors.New("an earlier service has the same name")
 		}
-		if named[s.Name] = true; err != nil {
+		named[s.Name] = true
+		if err != nil {
 			refused = append(refused, &ServiceError{s.Name, err})
 		} else {
 			valid = append(valid, s)
 		}
 	}
-	clashes := findClashes(valid)
+	clashes := image.Clashes(matches(valid))
 	for i, s := range valid {
 		if err := clashes[i]; err != nil {
 			refused = append(refused, &ServiceError{s.Name, err})
@@ -55,8 +59,8 @@ func (s *Service) validate(ports TunnelPorts) error {
 		return fmt.Errorf("table %d, encapsulation %d or hash %d is unknown", s.Table, s.Encap, s.Hash)
 	case readsPayload && (s.Table != Adaptive || s.Protocol != UDP):
 		return errors.New("hashing a session or a QUIC connection ID needs UDP and an adaptive table")
-	case s.Hash == HashSession && (s.Session.Length == 0 || s.Session.Length > uint8(balancerLimitMAX_SESSION_LENGTH)):
-		return fmt.Errorf("a session of %d bytes is not within 1 to %d", s.Session.Length, balancerLimitMAX_SESSION_LENGTH)
+	case s.Hash == HashSession && (s.Session.Length == 0 || s.Session.Length > uint8(abi.BalancerLimitMAX_SESSION_LENGTH)):
+		return fmt.Errorf("a session of %d bytes is not within 1 to %d", s.Session.Length, abi.BalancerLimitMAX_SESSION_LENGTH)
 	}
 	return s.validateColumns()
 }

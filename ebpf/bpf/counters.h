@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
-// Per-CPU counters. A program's drop reasons have the first slots, and counters.go hands out the rest.
+// Per-CPU counters. A program's drop reasons have the first slots, and internal/image hands out the rest.
 #pragma once
 
 #include "base.h"

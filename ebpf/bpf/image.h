@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
 // A program's whole configuration is one read-only image, whose records refer to each other by offset. The driver
-// swaps images in one step, and a packet reads a single one with plain loads. image.go and match.go write them.
+// swaps images in one step, and a packet reads a single one with plain loads. Go's internal/image writes them.
 #pragma once
 
 #include "base.h"

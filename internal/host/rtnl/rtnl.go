@@ -3,6 +3,7 @@ package rtnl
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -19,6 +20,15 @@ func Dump[T any](list func() (T, error)) (T, error) {
 		result, err = list()
 	}
 	return result, err
+}
+
+// Links returns all interfaces.
+func Links(h *netlink.Handle) ([]netlink.Link, error) {
+	links, err := Dump(h.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list interfaces: %w", err)
+	}
+	return links, nil
 }
 
 // Routes returns the routes of a table, in both families, that keep selects. It never holds the others, which may be a million.

@@ -7,6 +7,9 @@ import (
 	cilium "github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/btf"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/image"
 )
 
 // front is what runs around the balancer, as bpf/front.h describes. Its zero value adds no instruction.
@@ -20,14 +23,14 @@ type front struct {
 // link returns a program's instructions: those of first, the balancer's, and the front's around them.
 func (f front) link(spec *cilium.CollectionSpec, name string, first asm.Instructions, replacements map[string]*cilium.Map) (asm.Instructions, error) {
 	const next = "chain_next"
-	chain := slices.Clone(spec.Programs[balancerProgBalancer].Instructions)
+	chain := slices.Clone(spec.Programs[abi.BalancerProgBalancer].Instructions)
 	signature := btf.FuncMetadata(&chain[0]).Type
 	chain[0] = btf.WithFuncMetadata(chain[0], nil)
 	chain = slices.Concat(first, chain)
 	if f.filter != nil {
 		const kept = "filter_kept"
-		_, gate := cutFunction(f.filter.link(spec, balancerProgFilterGate, replacements), next)
-		gate, called := cutFunction(gate, balancerProgFilterGate)
+		_, gate := cutFunction(f.filter.link(spec, abi.BalancerProgFilterGate, replacements), next)
+		gate, called := cutFunction(gate, abi.BalancerProgFilterGate)
 		for i := range gate {
 			if gate[i].Reference() == next {
 				gate[i] = asm.Ja.Label(kept)
@@ -37,12 +40,12 @@ func (f front) link(spec *cilium.CollectionSpec, name string, first asm.Instruct
 		chain = slices.Concat(gate, chain, called)
 	}
 	if f.capture != nil {
-		if err := spec.Variables[balancerVarCaptureService].Set(f.captured); err != nil {
+		if err := spec.Variables[abi.BalancerVarCaptureService].Set(f.captured); err != nil {
 			return nil, fmt.Errorf("set the capture's service: %w", err)
 		}
 		f.capture.bind(replacements)
 		chain[0] = startFunction(chain[0].WithSymbol(next), next, signature)
-		_, wrapper := cutFunction(spec.Programs[balancerProgCapturePacket].Instructions, next)
+		_, wrapper := cutFunction(spec.Programs[abi.BalancerProgCapturePacket].Instructions, next)
 		chain = slices.Concat(wrapper, chain)
 	}
 	// A program with function records is listed under its first function's name, which must mark it as ours.
@@ -71,11 +74,11 @@ func cutFunction(code asm.Instructions, name string) (function, rest asm.Instruc
 }
 
 // wantedFront returns the front for a program with these counters.
-func (b *Balancer) wantedFront(counters *counterSet[tally]) front {
+func (b *Balancer) wantedFront(counters *image.Counters) front {
 	f := front{filter: b.filter.latest, capture: b.capture}
 	if b.capture != nil && b.capture.service != "" {
 		var exists bool
-		if f.captured, exists = counters.slots[tally{service: b.capture.service}]; !exists {
+		if f.captured, exists = counters.Slots[image.Key{Service: b.capture.service}]; !exists {
 			f.capture = nil
 		}
 	}

@@ -1,4 +1,4 @@
-package ebpf
+package image
 
 import (
 	"bytes"
@@ -6,18 +6,23 @@ import (
 	"hash/maphash"
 	"math/bits"
 	"slices"
+
+	"fairlead/ebpf/internal/abi"
 )
 
-// addTable adds a service's columns as service_slots reads them, with index[i] in place of backend i. codeBits is 0
+const noBackend = uint16(abi.BalancerImageLimitNO_BACKEND)
+
+// AddTable adds a service's columns as service_slots reads them, with index[i] in place of backend i. codeBits is 0
 // for a table that is not packed.
-func (m *image) addTable(current, previous, index []uint16) (offset uint32, codeBits int) {
+func (m *Builder) AddTable(current, previous, index []uint16) (offset uint32, codeBits int) {
 	m.pairs = appendPairs(m.pairs[:0], current, previous, index)
-	if m.table, codeBits = appendPacked(m.table[:0], m.pairs); codeBits == 0 {
+	m.table, codeBits = appendPacked(m.table[:0], m.pairs)
+	if codeBits == 0 {
 		m.table = appendPlain(m.table[:0], m.pairs, len(previous) > 0)
 	}
 	sum := maphash.Bytes(m.seed, m.table)
 	if offset, ok := m.tables[sum]; !ok || !bytes.HasPrefix(m.bytes[offset:], m.table) {
-		m.tables[sum] = m.add(m.table)
+		m.tables[sum] = m.Add(m.table)
 	}
 	return m.tables[sum], codeBits
 }
@@ -25,13 +30,13 @@ func (m *image) addTable(current, previous, index []uint16) (offset uint32, code
 // appendPairs appends each bucket's slots. A previous backend that is also the current one is left out.
 func appendPairs(pairs []uint32, current, previous, index []uint16) []uint32 {
 	translate := func(backend uint16) uint32 {
-		if backend == NoBackend {
-			return NoBackend
+		if backend == noBackend {
+			return uint32(noBackend)
 		}
 		return uint32(index[backend])
 	}
 	for bucket, backend := range current {
-		first, second := translate(backend), uint32(NoBackend)
+		first, second := translate(backend), uint32(noBackend)
 		if len(previous) > 0 && translate(previous[bucket]) != first {
 			second = translate(previous[bucket])
 		}
@@ -53,7 +58,7 @@ func appendPlain(table []byte, pairs []uint32, twoSlots bool) []byte {
 
 // appendPacked appends nothing, and returns 0 bits, if there are more kinds of pair than a palette holds.
 func appendPacked(table []byte, pairs []uint32) (_ []byte, codeBits int) {
-	var palette [balancerImageLimitPALETTE_SIZE]uint32
+	var palette [abi.BalancerImageLimitPALETTE_SIZE]uint32
 	palette[0] = pairs[0]
 	kinds := 1
 	// A search for every bucket would double the time that a change to a large site takes.
@@ -80,7 +85,7 @@ func appendPacked(table []byte, pairs []uint32) (_ []byte, codeBits int) {
 	}
 
 	codeBits = max(1, bits.Len(uint(kinds-1)))
-	table = append(table, encode(palette)...)
+	table = append(table, Encode(palette)...)
 	for group := range slices.Chunk(pairs, 8) {
 		var codes uint32
 		for i, pair := range group {

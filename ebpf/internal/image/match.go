@@ -1,4 +1,4 @@
-package ebpf
+package image
 
 import (
 	"cmp"
@@ -7,10 +7,22 @@ import (
 	"slices"
 
 	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"fairlead/ebpf/internal/abi"
 )
 
-// maxPortRanges is the most port ranges that one VIP can have, over all its services.
-const maxPortRanges = 1<<balancerImageLimitPORT_DEPTH - 1
+// MaxPortRanges is the most port ranges that one VIP can have, over all its services.
+const MaxPortRanges = 1<<abi.BalancerImageLimitPORT_DEPTH - 1
+
+// Match is the part of a service that says which packets are its own.
+type Match struct {
+	Name      string
+	Addresses []netip.Prefix
+	Protocol  uint8
+	// Ports holds the first and the last port of each range.
+	Ports [][2]uint16
+}
 
 // claim is a prefix, and the lists that cover it.
 type claim struct {
@@ -67,12 +79,12 @@ type span struct {
 }
 
 // spansOf returns the owners' port ranges in ascending order, with each one's own joined where they touch.
-func spansOf(services []*Service, owners []int) []span {
+func spansOf(services []Match, owners []int) []span {
 	var all, joined []span
 	for _, owner := range owners {
 		protocol := uint32(services[owner].Protocol) << 16
 		for _, r := range services[owner].Ports {
-			all = append(all, span{protocol | uint32(r.First), protocol | uint32(r.Last), owner})
+			all = append(all, span{protocol | uint32(r[0]), protocol | uint32(r[1]), owner})
 		}
 	}
 	slices.SortStableFunc(all, func(a, b span) int { return cmp.Compare(a.first, b.first) })
@@ -86,7 +98,7 @@ func spansOf(services []*Service, owners []int) []span {
 	return joined
 }
 
-func vipClaims(services []*Service) []claim {
+func vipClaims(services []Match) []claim {
 	lists := make([][]netip.Prefix, len(services))
 	for i, s := range services {
 		lists[i] = s.Addresses
@@ -94,8 +106,8 @@ func vipClaims(services []*Service) []claim {
 	return disjointClaims(lists)
 }
 
-// findClashes returns an error for each service that cannot share a VIP with those before it, by index.
-func findClashes(services []*Service) map[int]error {
+// Clashes returns an error for each service that cannot share a VIP with those before it, by index.
+func Clashes(services []Match) map[int]error {
 	clashes := map[int]error{}
 	for _, c := range vipClaims(services) {
 		for {
@@ -110,7 +122,7 @@ func findClashes(services []*Service) map[int]error {
 	return clashes
 }
 
-func firstClash(services []*Service, vip netip.Prefix, owners []int) (loser int, err error) {
+func firstClash(services []Match, vip netip.Prefix, owners []int) (loser int, err error) {
 	spans := spansOf(services, owners)
 	for i := 1; i < len(spans); i++ {
 		if a, b := spans[i-1], spans[i]; b.first <= a.last {
@@ -118,57 +130,25 @@ func firstClash(services []*Service, vip netip.Prefix, owners []int) (loser int,
 				fmt.Errorf("port %d of %v belongs to service %q", uint16(b.first), vip, services[min(a.owner, b.owner)].Name)
 		}
 	}
-	if len(spans) > maxPortRanges {
+	if len(spans) > MaxPortRanges {
 		// The service with the most ranges gives way, since the others may fit without it.
 		loser = slices.MaxFunc(owners, func(a, b int) int { return cmp.Or(len(services[a].Ports)-len(services[b].Ports), a-b) })
-		return loser, fmt.Errorf("%v has %d port ranges, and the limit is %d", vip, len(spans), maxPortRanges)
+		return loser, fmt.Errorf("%v has %d port ranges, and the limit is %d", vip, len(spans), MaxPortRanges)
 	}
 	return 0, nil
 }
 
-// serviceRecord adds a service's table, as addTable does, and returns its record. The caller sets Counter and Detail.
-func (m *image) serviceRecord(s *Service, index []uint16) balancerService {
-	if s.Pass {
-		return balancerService{Flags: uint16(balancerServiceFlagSERVICE_PASS)}
-	}
-	previous := s.Previous
-	if s.Datagram {
-		previous = nil
-	}
-	var record balancerService
-	set := func(flag balancerServiceFlag, on bool) {
-		if on {
-			record.Flags |= uint16(flag)
-		}
-	}
-	set(balancerServiceFlagSERVICE_ADAPTIVE, s.Table == Adaptive)
-	set(balancerServiceFlagSERVICE_GUE, s.Encap == GUE)
-	set(balancerServiceFlagSERVICE_DATAGRAM, s.Datagram)
-	set(balancerServiceFlagSERVICE_HASH_SOURCE, s.Hash == HashSource)
-	set(balancerServiceFlagSERVICE_HASH_SESSION, s.Hash == HashSession)
-	set(balancerServiceFlagSERVICE_HASH_QUIC, s.Hash == HashQUIC)
-	set(balancerServiceFlagSERVICE_CLIENTS, len(s.Clients) > 0)
-	set(balancerServiceFlagSERVICE_NO_TABLE, len(s.Current) == 0)
-	if len(s.Current) > 0 {
-		set(balancerServiceFlagSERVICE_TWO_SLOTS, len(previous) > 0)
-		offset, codeBits := m.addTable(s.Current, previous, index)
-		record.Table, record.BucketMask = offset, uint32(len(s.Current)-1)
-		record.Flags |= uint16(codeBits) << balancerImageLimitCODE_BITS_SHIFT
-	}
-	return record
-}
-
-// addVIPs adds the tries from VIPs to their trees of port ranges, in which records[i] stands for services[i]. The
-// services must have come from usableServices.
-func (m *image) addVIPs(services []*Service, records []balancerService) (root4, root6 uint32) {
-	var tree func(spans []span) balancerService
+// AddVIPs adds the tries from VIPs to their trees of port ranges, in which records[i] stands for services[i]. The
+// services must have no Clashes.
+func (m *Builder) AddVIPs(services []Match, records []abi.BalancerService) (root4, root6 uint32) {
+	var tree func(spans []span) abi.BalancerService
 	branch := func(spans []span) uint32 {
 		if len(spans) == 0 {
 			return 0
 		}
-		return m.add(encode(tree(spans)))
+		return m.Add(Encode(tree(spans)))
 	}
-	tree = func(spans []span) balancerService {
+	tree = func(spans []span) abi.BalancerService {
 		middle := len(spans) / 2
 		node := records[spans[middle].owner]
 		node.First, node.Last = spans[middle].first, spans[middle].last
@@ -176,22 +156,23 @@ func (m *image) addVIPs(services []*Service, records []balancerService) (root4, 
 		return node
 	}
 
-	var leaves []leaf
+	var leaves []Leaf
 	roots := map[string][]byte{}
 	for _, c := range vipClaims(services) {
 		key := fmt.Sprint(c.owners)
 		if roots[key] == nil {
 			root := tree(spansOf(services, c.owners))
 			for _, owner := range c.owners {
-				if s := services[owner]; s.Pass && s.Protocol == TCP {
-					root.Flags |= uint16(balancerServiceFlagVIP_PASSES_TCP)
-				} else if s.Pass {
-					root.Flags |= uint16(balancerServiceFlagVIP_PASSES_UDP)
+				passes := records[owner].Flags&uint16(abi.BalancerServiceFlagSERVICE_PASS) != 0
+				if passes && services[owner].Protocol == unix.IPPROTO_TCP {
+					root.Flags |= uint16(abi.BalancerServiceFlagVIP_PASSES_TCP)
+				} else if passes {
+					root.Flags |= uint16(abi.BalancerServiceFlagVIP_PASSES_UDP)
 				}
 			}
-			roots[key] = encode(root)
+			roots[key] = Encode(root)
 		}
-		leaves = append(leaves, leaf{c.prefix, roots[key]})
+		leaves = append(leaves, Leaf{c.prefix, roots[key]})
 	}
-	return m.addTries(leaves)
+	return m.AddTries(leaves)
 }

@@ -1,10 +1,9 @@
-package ebpf
+package hook
 
 import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"slices"
 	"strings"
 
 	cilium "github.com/cilium/ebpf"
@@ -22,24 +21,25 @@ const (
 	lastPriority = 64
 )
 
-// ingressHook attaches one owner's program to links as a TC filter. The link holds a filter, so unlike a TCX link it
+// Ingress attaches one owner's program to links as a TC filter. The link holds a filter, so unlike a TCX link it
 // outlives the process without a BPF file system, and Linux 6.1 has it.
-type ingressHook struct {
+type Ingress struct {
 	netlink *netlink.Handle
 	name    string
 	// ownQdisc holds the indexes of the links whose qdisc we added, since madeQdisc goes with a deleted filter.
 	ownQdisc map[int]bool
 }
 
-func newIngressHook(handle *netlink.Handle, stateDir string) ingressHook {
-	return ingressHook{handle, ownedName("tc", stateDir), map[int]bool{}}
+// NewIngress returns the hooks of the handle's network namespace, for the owner of this state directory.
+func NewIngress(handle *netlink.Handle, stateDir string) Ingress {
+	return Ingress{handle, ProgramName("tc", stateDir), map[int]bool{}}
 }
 
 // handle marks the filter as ours, whatever program or name someone has put in it.
-func (h ingressHook) handle() uint32 { return crc32.ChecksumIEEE([]byte(h.name)) | 1<<30 }
+func (h Ingress) handle() uint32 { return crc32.ChecksumIEEE([]byte(h.name)) | 1<<30 }
 
-// find returns our filter on the link, or nil.
-func (h ingressHook) find(link netlink.Link) (*netlink.BpfFilter, error) {
+// Find returns our filter on the link, or nil.
+func (h Ingress) Find(link netlink.Link) (*netlink.BpfFilter, error) {
 	filters, err := rtnl.Dump(func() ([]netlink.Filter, error) { return h.netlink.FilterList(link, netlink.HANDLE_MIN_INGRESS) })
 	if err != nil {
 		return nil, fmt.Errorf("list TC filters: %w", err)
@@ -52,10 +52,10 @@ func (h ingressHook) find(link netlink.Link) (*netlink.BpfFilter, error) {
 	return nil, nil
 }
 
-// ensure makes the link run the program, in one step if it ran another of ours, and reports whether that took a change.
-func (h ingressHook) ensure(link netlink.Link, program *cilium.Program, id cilium.ProgramID) (changed bool, err error) {
+// Ensure makes the link run the program, in one step if it ran another of ours, and reports whether that took a change.
+func (h Ingress) Ensure(link netlink.Link, program *cilium.Program, id cilium.ProgramID) (changed bool, err error) {
 	index := link.Attrs().Index
-	have, err := h.find(link)
+	have, err := h.Find(link)
 	if have != nil && strings.HasSuffix(have.Name, madeQdisc) {
 		h.ownQdisc[index] = true
 	}
@@ -90,7 +90,8 @@ func (h ingressHook) ensure(link netlink.Link, program *cilium.Program, id ciliu
 	// Go as early as possible, since a filter that accepts a packet hides it from the rest. The kernel refuses a
 	// priority that has filters of another kind, and among BPF filters puts the newest first.
 	for want.Priority = 1; want.Priority <= lastPriority; want.Priority++ {
-		if err = h.netlink.FilterAdd(want); !errors.Is(err, unix.EINVAL) {
+		err = h.netlink.FilterAdd(want)
+		if !errors.Is(err, unix.EINVAL) {
 			break
 		}
 	}
@@ -106,18 +107,12 @@ func clsact(link netlink.Link) netlink.Qdisc {
 	}}
 }
 
-// detach removes our filter from all links but those to keep. It returns the links whose qdisc we had added.
-func (h ingressHook) detach(keep []netlink.Link) (withQdisc []netlink.Link, err error) {
-	links, err := rtnl.Dump(h.netlink.LinkList)
-	if err != nil {
-		return nil, fmt.Errorf("list interfaces: %w", err)
-	}
-	var errs []error
+// Detach removes our filter from all links but those to keep. It returns the links whose qdisc we had added.
+func (h Ingress) Detach(keep []netlink.Link) (withQdisc []netlink.Link, err error) {
+	links, err := otherLinks(h.netlink, keep)
+	errs := []error{err}
 	for _, link := range links {
-		if slices.ContainsFunc(keep, func(l netlink.Link) bool { return l.Attrs().Index == link.Attrs().Index }) {
-			continue
-		}
-		filter, err := h.find(link)
+		filter, err := h.Find(link)
 		if filter != nil {
 			err = h.netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: filter.FilterAttrs, FilterType: filter.Type()})
 			if err == nil && strings.HasSuffix(filter.Name, madeQdisc) {
@@ -131,20 +126,14 @@ func (h ingressHook) detach(keep []netlink.Link) (withQdisc []netlink.Link, err 
 	return withQdisc, errors.Join(errs...)
 }
 
-// removeRedirector detaches the owner's Redirector in the calling thread's network namespace, with the qdiscs that it
-// added and that nobody else has come to use.
-func removeRedirector(stateDir string) error {
-	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-	if err != nil {
-		return fmt.Errorf("open netlink: %w", err)
-	}
-	defer handle.Close()
-	links, err := newIngressHook(handle, stateDir).detach(nil)
+// Remove detaches our filter from all links, with the qdiscs that we added and that nobody else has come to use.
+func (h Ingress) Remove() error {
+	links, err := h.Detach(nil)
 	errs := []error{err}
 	for _, link := range links {
 		used, err := hasFilters(link)
 		if err == nil && !used {
-			err = handle.QdiscDel(clsact(link))
+			err = h.netlink.QdiscDel(clsact(link))
 		}
 		if err != nil {
 			errs = append(errs, fmt.Errorf("remove the clsact qdisc of %s: %w", link.Attrs().Name, err))

@@ -6,33 +6,38 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/hook"
+	"fairlead/ebpf/internal/image"
+	"fairlead/ebpf/internal/nexthop"
 )
 
 // How long Apply waits for a new next hop to answer. A first Apply may replace a program that forwards well, and a
 // later one must not let a dead backend hold up a change.
 const (
-	firstPatience = 3 * time.Second
-	laterPatience = 300 * time.Millisecond
+	firstWait = 3 * time.Second
+	laterWait = 300 * time.Millisecond
 )
 
 // running is what a Balancer has put into the kernel.
 type running struct {
 	layout   *layout
-	paths    []path
+	paths    []nexthop.Path
 	image    []byte
-	counters *counterSet[tally]
+	counters *image.Counters
 	program  *program
-	operator *operatorProgram
+	operator *hook.Chain
 	fallback string
 }
 
 // converge makes the kernel run l, by the least of: nothing, a new image, a new program.
 func (b *Balancer) converge(l *layout) error {
-	links, err := readLinks(b.netlink, b.config.Interfaces)
+	links, err := nexthop.ReadLinks(b.netlink, b.config.Interfaces)
 	if err != nil {
 		return err
 	}
-	operator, err := openOperator(b.config.Program)
+	operator, err := hook.OpenChain(b.config.Program)
 	if err != nil {
 		return err
 	}
@@ -41,13 +46,14 @@ func (b *Balancer) converge(l *layout) error {
 		old = &running{}
 	}
 	*next = *old
-	if operator != nil && (old.operator == nil || old.operator.id != operator.id) {
+	if operator != nil && (old.operator == nil || old.operator.ID != operator.ID) {
 		next.operator = operator
 	} else {
-		operator.close()
+		operator.Close()
 	}
 
-	if err = b.prepare(next, l, links); err == nil {
+	err = b.prepare(next, l, links)
+	if err == nil {
 		err = b.install(old, next, links)
 	}
 	if err != nil {
@@ -56,19 +62,19 @@ func (b *Balancer) converge(l *layout) error {
 	}
 	b.running = next
 	if next.counters != old.counters {
-		err = next.counters.succeed(old.counters)
+		err = next.counters.Succeed(old.counters)
 	}
 	old.release(next)
 	if next.layout != old.layout {
-		err = errors.Join(err, next.counters.retain(l.tallies))
+		err = errors.Join(err, next.counters.Retain(l.counterKeys))
 	}
 	if next.operator != old.operator {
-		err = errors.Join(err, next.operator.unpinOthers())
+		err = errors.Join(err, next.operator.UnpinOthers())
 	}
 	if old.program == nil {
 		// Interfaces that an earlier driver had and this one has not; and the mode, known only now, bears on paths.
-		removed, problem := b.attacher.detach(links, links.listed)
-		b.writes += uint64(removed)
+		removed, problem := b.attacher.Detach(b.netlink, links.Listed)
+		b.writes += removed
 		err = errors.Join(err, problem, b.refresh())
 	}
 	if err != nil {
@@ -78,58 +84,58 @@ func (b *Balancer) converge(l *layout) error {
 }
 
 // prepare gives r the paths, counters and image for l. It changes nothing that a packet meets.
-func (b *Balancer) prepare(r *running, l *layout, links *links) (err error) {
+func (b *Balancer) prepare(r *running, l *layout, links *nexthop.Links) (err error) {
 	if r.layout == l {
 		return nil
 	}
-	patience := laterPatience
+	wait := laterWait
 	if r.layout == nil {
-		patience = firstPatience
+		wait = firstWait
 	}
-	if r.paths, err = b.resolver.resolve(l.backends, l.state.Self, links, patience); err != nil {
-		return err
-	}
-	if r.counters == nil || !r.counters.assign(l.tallies) {
-		if r.counters, err = newCounterSet(dropTallies(), len(l.tallies)); err != nil {
+	if r.counters == nil || !r.counters.Assign(l.counterKeys) {
+		if r.counters, err = image.NewCounters(l.counterKeys); err != nil {
 			return err
 		}
-		r.counters.assign(l.tallies)
 	}
-	r.layout, r.image = l, l.image(r.counters.slots, len(r.image))
-	l.putBackends(r.image, r.paths, r.counters.slots)
+	if r.paths, err = b.resolver.Resolve(l.backends, l.state.Self, links, wait); err != nil {
+		return err
+	}
+	r.layout, r.image = l, l.image(r.counters.Slots, len(r.image))
+	l.putBackends(r.image, r.paths, r.counters.Slots)
 	return nil
 }
 
 // install takes the kernel from old, or from whatever has become of it, to next.
-func (b *Balancer) install(old, next *running, links *links) error {
+func (b *Balancer) install(old, next *running, links *nexthop.Links) error {
 	features := next.layout.features
-	if links.trunked() {
-		features |= balancerFeatureFEATURE_VLAN
+	if links.Trunked() {
+		features |= abi.BalancerFeatureFEATURE_VLAN
 	}
 	p, front := old.program, b.wantedFront(next.counters)
-	if p == nil || p.front != front || features&^p.features != 0 || !p.slot.fits(next.image) || next.counters != old.counters || next.operator != old.operator {
+	if p == nil || p.front != front || features&^p.features != 0 || len(next.image) > p.slot.Capacity ||
+		next.counters != old.counters || next.operator != old.operator {
 		// Loading is slow, and a caller tries again for as long as the hook is taken.
-		err := b.attacher.checkFree(links.listed)
+		err := b.attacher.CheckFree(links.Listed)
 		if err != nil {
 			return err
 		}
-		spec := programSpec{name: b.attacher.name, features: features, counters: next.counters, front: front, operator: next.operator}
+		spec := programSpec{name: b.attacher.Name, features: features, counters: next.counters, front: front, operator: next.operator}
 		if next.program, err = loadProgram(spec, next.image); err != nil {
 			return err
 		}
 		return b.attach(old, next, links)
 	}
 
-	altered := !p.slot.intact()
-	if slices.ContainsFunc(links.listed, func(link netlink.Link) bool { return hookOf(link).program != p.id }) ||
-		(old.operator != nil && !old.operator.linked(p.resume)) {
+	altered := !p.slot.Intact()
+	if slices.ContainsFunc(links.Listed, func(link netlink.Link) bool { return hook.Of(link).Program != p.id }) ||
+		(old.operator != nil && !old.operator.Linked(p.resume)) {
 		if err := b.attach(old, next, links); err != nil {
 			return err
 		}
 		b.repairs++
 	}
 	if altered || next.layout != old.layout {
-		if err := p.slot.store(next.image); err != nil {
+		if err := p.slot.Store(next.image); err != nil {
 			return err
 		}
 		b.writes++
@@ -140,26 +146,28 @@ func (b *Balancer) install(old, next *running, links *links) error {
 	return nil
 }
 
-func (b *Balancer) attach(old, next *running, links *links) error {
+func (b *Balancer) attach(old, next *running, links *nexthop.Links) error {
 	// A new array is filled before its entry runs; an array in use changes only once nothing else can fail.
-	inUse := next.operator == nil || next.operator.holds(operatorSlot, next.operator.id)
+	inUse := next.operator == nil || next.operator.InUse()
 	if !inUse {
-		if err := next.operator.link(next.program.resume); err != nil {
+		if err := next.operator.Link(next.program.resume); err != nil {
 			return err
 		}
 	}
-	fallback, err := b.attacher.attach(links.listed, b.config.Mode, next.program.entry)
+	fallback, err := b.attacher.Attach(links.Listed, hook.Mode(b.config.Mode), next.program.entry)
 	if err == nil && inUse && next.operator != nil {
-		err = next.operator.link(next.program.resume)
+		err = next.operator.Link(next.program.resume)
 	}
 	if err != nil {
 		return err
 	}
 	b.writes++
-	if fallback == "" || old.fallback == "" {
-		if next.fallback = fallback; fallback != "" {
-			b.config.Logger.Warn("XDP runs in generic mode, which is several times slower", "interfaces", b.config.Interfaces, "cause", fallback)
-		}
+	if fallback == "" {
+		next.fallback = ""
+	} else if old.fallback == "" {
+		// Only the first cause is of use: later attachments stay generic because this one was.
+		next.fallback = fallback
+		b.config.Logger.Warn("XDP runs in generic mode, which is several times slower", "interfaces", b.config.Interfaces, "cause", fallback)
 	}
 	return nil
 }
@@ -170,23 +178,23 @@ func (b *Balancer) refresh() error {
 	if r == nil {
 		return nil
 	}
-	links, err := readLinks(b.netlink, b.config.Interfaces)
+	links, err := nexthop.ReadLinks(b.netlink, b.config.Interfaces)
 	if err != nil {
 		return err
 	}
-	paths, err := b.resolver.resolve(r.layout.backends, r.layout.state.Self, links, 0)
+	paths, err := b.resolver.Resolve(r.layout.backends, r.layout.state.Self, links, 0)
 	if err != nil || slices.Equal(paths, r.paths) {
 		return err
 	}
-	if links.trunked() && r.program.features&balancerFeatureFEATURE_VLAN == 0 {
+	if links.Trunked() && r.program.features&abi.BalancerFeatureFEATURE_VLAN == 0 {
 		// This program cannot tag.
 		if err := b.converge(r.layout); err != nil {
 			return err
 		}
 		r = b.running
 	}
-	r.layout.putBackends(r.image, paths, r.counters.slots)
-	if err := r.program.slot.store(r.image); err != nil {
+	r.layout.putBackends(r.image, paths, r.counters.Slots)
+	if err := r.program.slot.Store(r.image); err != nil {
 		return err
 	}
 	r.paths = paths
@@ -196,12 +204,8 @@ func (b *Balancer) refresh() error {
 
 // withdraw takes our program, and any that an earlier driver left, off the interfaces.
 func (b *Balancer) withdraw() error {
-	links, err := readLinks(b.netlink, nil)
-	if err != nil {
-		return err
-	}
-	removed, err := b.attacher.detach(links, nil)
-	b.writes += uint64(removed)
+	removed, err := b.attacher.Detach(b.netlink, nil)
+	b.writes += removed
 	if err == nil {
 		b.forget()
 	}
@@ -221,9 +225,9 @@ func (r *running) release(keep *running) {
 		r.program.close()
 	}
 	if r.counters != keep.counters {
-		r.counters.close()
+		r.counters.Close()
 	}
 	if r.operator != keep.operator {
-		r.operator.close()
+		r.operator.Close()
 	}
 }

@@ -1,4 +1,5 @@
-package ebpf
+// Package nexthop finds the way to each backend in the kernel's routes and neighbours, so that no packet has to.
+package nexthop
 
 import (
 	"errors"
@@ -13,14 +14,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// path is the way to a backend.
-type path struct {
-	// unreachable says why there is none. The other fields are then zero.
-	unreachable string
-	source      netip.Addr
-	local       bool
-	egress      egress
-	mac         [6]byte
+// Path is the way to a backend.
+type Path struct {
+	// Unreachable says why there is none. The other fields are then zero.
+	Unreachable string
+	Source      netip.Addr
+	Local       bool
+	Egress      Egress
+	// MAC is the next hop's address.
+	MAC [6]byte
 }
 
 // route is what the routing tables say about a backend.
@@ -32,38 +34,43 @@ type route struct {
 
 type nextHop struct {
 	neighbour neighbourKey
-	egress    egress
+	egress    Egress
 }
 
-// resolver finds paths from the kernel's routes and neighbours, so that no packet has to.
-type resolver struct {
+// Resolver finds a balancer's paths, and keeps their next hops resolved.
+type Resolver struct {
 	netlink    *netlink.Handle
 	sources    []netip.Addr
 	neighbours neighbours
 }
 
-// resolve returns a path for each backend. It waits up to patience for neighbours that it has not met before.
-func (r *resolver) resolve(backends []netip.Addr, self netip.Addr, links *links, patience time.Duration) ([]path, error) {
-	paths, routes := make([]path, len(backends)), make([]route, len(backends))
+// NewResolver returns a resolver. For a family that has no address in sources, it takes each route's preferred one.
+func NewResolver(h *netlink.Handle, sources []netip.Addr) *Resolver {
+	return &Resolver{netlink: h, sources: sources, neighbours: neighbours{}}
+}
+
+// Resolve returns a path for each backend. It waits so long at most for neighbours that it has not met before.
+func (r *Resolver) Resolve(backends []netip.Addr, self netip.Addr, links *Links, wait time.Duration) ([]Path, error) {
+	paths, routes := make([]Path, len(backends)), make([]route, len(backends))
 	var wanted []neighbourKey
 	for i, backend := range backends {
 		var err error
 		if backend == self {
 			routes[i] = r.localRoute(backend)
 		} else if routes[i], err = r.route(backend, links); err != nil {
-			paths[i].unreachable = err.Error()
+			paths[i].Unreachable = err.Error()
 		}
 		for _, hop := range routes[i].hops {
 			wanted = append(wanted, hop.neighbour)
 		}
 	}
-	if err := r.neighbours.refresh(r.netlink, wanted, patience); err != nil {
+	if err := r.neighbours.refresh(r.netlink, wanted, wait); err != nil {
 		return nil, err
 	}
 	for i, route := range routes {
 		if route.local {
-			paths[i] = path{source: route.source, local: true, egress: egress{mtu: links.smallestMTU()}}
-		} else if paths[i].unreachable == "" {
+			paths[i] = Path{Source: route.source, Local: true, Egress: Egress{MTU: links.smallestMTU()}}
+		} else if paths[i].Unreachable == "" {
 			paths[i] = choosePath(backends[i], route, r.neighbours)
 		}
 	}
@@ -72,19 +79,19 @@ func (r *resolver) resolve(backends []netip.Addr, self netip.Addr, links *links,
 
 // choosePath spreads backends over a route's next hops. It prefers those that answer, and failing that keeps to one
 // that once did.
-func choosePath(backend netip.Addr, route route, known neighbours) path {
+func choosePath(backend netip.Addr, route route, known neighbours) Path {
 	hops := slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return !known[h.neighbour].answers })
 	if len(hops) == 0 {
 		hops = slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return known[h.neighbour].mac == [6]byte{} })
 	}
 	if len(hops) == 0 {
-		return path{unreachable: fmt.Sprintf("next hop %v does not answer", route.hops[0].neighbour.address)}
+		return Path{Unreachable: fmt.Sprintf("next hop %v does not answer", route.hops[0].neighbour.address)}
 	}
 	hop := hops[crc32.ChecksumIEEE(backend.AsSlice())%uint32(len(hops))]
-	return path{source: route.source, egress: hop.egress, mac: known[hop.neighbour].mac}
+	return Path{Source: route.source, Egress: hop.egress, MAC: known[hop.neighbour].mac}
 }
 
-func (r *resolver) source(backend netip.Addr) netip.Addr {
+func (r *Resolver) source(backend netip.Addr) netip.Addr {
 	for _, source := range r.sources {
 		if source.Is4() == backend.Is4() {
 			return source
@@ -93,14 +100,14 @@ func (r *resolver) source(backend netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-func (r *resolver) localRoute(backend netip.Addr) route {
+func (r *Resolver) localRoute(backend netip.Addr) route {
 	if source := r.source(backend); source.IsValid() {
 		return route{source: source, local: true}
 	}
 	return route{source: backend, local: true}
 }
 
-func (r *resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (*netlink.Route, error) {
+func (r *Resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (*netlink.Route, error) {
 	found, err := r.netlink.RouteGetWithOptions(backend.AsSlice(), &options)
 	if err != nil && options.SrcAddr != nil {
 		// The kernel routes only from its own addresses, and a tunnel's source need not be one.
@@ -116,7 +123,7 @@ func (r *resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (
 	return &found[0], nil
 }
 
-func (r *resolver) route(backend netip.Addr, links *links) (route, error) {
+func (r *Resolver) route(backend netip.Addr, links *Links) (route, error) {
 	out := route{source: r.source(backend)}
 	found, err := r.lookUp(backend, netlink.RouteGetOptions{FIBMatch: true, SrcAddr: out.source.AsSlice()})
 	switch {
@@ -132,7 +139,8 @@ func (r *resolver) route(backend netip.Addr, links *links) (route, error) {
 		if err != nil {
 			return route{}, err
 		}
-		if out.source = addressOf(chosen.Src); !out.source.IsValid() || out.source.IsLinkLocalUnicast() {
+		out.source = addressOf(chosen.Src)
+		if !out.source.IsValid() || out.source.IsLinkLocalUnicast() {
 			return route{}, errors.New("this host has no source address of its family")
 		}
 	}
@@ -141,7 +149,7 @@ func (r *resolver) route(backend netip.Addr, links *links) (route, error) {
 }
 
 // nextHops returns those of a route's next hops that the program can send to, or else the reason for one that it cannot.
-func nextHops(backend netip.Addr, found *netlink.Route, links *links) ([]nextHop, error) {
+func nextHops(backend netip.Addr, found *netlink.Route, links *Links) ([]nextHop, error) {
 	all := found.MultiPath
 	if len(all) == 0 {
 		all = []*netlink.NexthopInfo{{LinkIndex: found.LinkIndex, Gw: found.Gw, Via: found.Via, Flags: found.Flags}}
@@ -158,7 +166,7 @@ func nextHops(backend netip.Addr, found *netlink.Route, links *links) ([]nextHop
 			continue
 		}
 		if found.MTU > 0 {
-			out.mtu = min(out.mtu, found.MTU)
+			out.MTU = min(out.MTU, found.MTU)
 		}
 		neighbour := backend
 		if via, ok := info.Via.(*netlink.Via); ok {
@@ -172,6 +180,30 @@ func nextHops(backend netip.Addr, found *netlink.Route, links *links) ([]nextHop
 		return nil, problem
 	}
 	return hops, nil
+}
+
+// ToPeer finds the source and the interface for a second hop, which the redirector cannot do on a host that does not
+// forward. Both are zero if there is no route. The kernel resolves the neighbour.
+func ToPeer(h *netlink.Handle, peer, self netip.Addr) Path {
+	if peer == self {
+		return Path{Local: true}
+	}
+	routes, err := h.RouteGet(peer.AsSlice())
+	if err != nil || len(routes) == 0 {
+		return Path{}
+	}
+	if routes[0].Type == unix.RTN_LOCAL {
+		return Path{Local: true}
+	}
+	// Other backends know this host by that address.
+	source := self
+	if self.BitLen() != peer.BitLen() {
+		source = addressOf(routes[0].Src)
+	}
+	if !source.IsValid() {
+		return Path{}
+	}
+	return Path{Source: source, Egress: Egress{Link: routes[0].LinkIndex}}
 }
 
 func addressOf(ip net.IP) netip.Addr {

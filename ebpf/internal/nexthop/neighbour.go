@@ -1,4 +1,4 @@
-package ebpf
+package nexthop
 
 import (
 	"fmt"
@@ -37,8 +37,8 @@ type neighbour struct {
 type neighbours map[neighbourKey]neighbour
 
 // refresh makes wanted the next hops in use, reads their state and has the kernel ask after those that are due. It
-// waits up to patience for the new ones.
-func (known neighbours) refresh(h *netlink.Handle, wanted []neighbourKey, patience time.Duration) error {
+// waits so long at most for the new ones.
+func (known neighbours) refresh(h *netlink.Handle, wanted []neighbourKey, wait time.Duration) error {
 	keep := make(map[neighbourKey]bool, len(wanted))
 	awaited := map[neighbourKey]bool{}
 	for _, key := range wanted {
@@ -49,7 +49,7 @@ func (known neighbours) refresh(h *netlink.Handle, wanted []neighbourKey, patien
 	}
 	maps.DeleteFunc(known, func(key neighbourKey, _ neighbour) bool { return !keep[key] })
 
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(wait)
 	for pause := time.Millisecond; len(known) > 0; pause = min(2*pause, 50*time.Millisecond) {
 		entries, err := readNeighbours(h)
 		if err != nil {

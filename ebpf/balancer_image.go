@@ -1,0 +1,162 @@
+package ebpf
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"fairlead/ebpf/internal/abi"
+	"fairlead/ebpf/internal/image"
+	"fairlead/ebpf/internal/nexthop"
+)
+
+// dropReasons are the keys of a Balancer's Stats.Drops, by counter slot.
+var dropReasons = [abi.BalancerDropDROP_REASONS]string{
+	abi.BalancerDropDROP_MALFORMED:          "malformed",
+	abi.BalancerDropDROP_NO_SERVICE:         "no_service",
+	abi.BalancerDropDROP_FRAGMENT:           "fragment",
+	abi.BalancerDropDROP_CLIENT:             "client_not_allowed",
+	abi.BalancerDropDROP_NO_BACKEND:         "no_backend",
+	abi.BalancerDropDROP_UNREACHABLE:        "backend_unreachable",
+	abi.BalancerDropDROP_TOO_BIG:            "too_big",
+	abi.BalancerDropDROP_TOO_BIG_UNANSWERED: "too_big_unanswered",
+	abi.BalancerDropDROP_NO_HEADROOM:        "no_headroom",
+	abi.BalancerDropDROP_FILTER:             "filter",
+}
+
+// layout is all that follows from a State alone.
+type layout struct {
+	state    State
+	services []*Service
+	refused  []error
+	// backends are those of all services, in ascending order. Tables hold indexes into it.
+	backends    []netip.Addr
+	index       map[netip.Addr]uint16
+	counterKeys []image.Key
+	features    abi.BalancerFeature
+}
+
+func newLayout(want State) *layout {
+	l := &layout{state: cloneState(want), index: map[netip.Addr]uint16{}, counterKeys: dropKeys(dropReasons[:])}
+	l.services, l.refused = usableServices(&l.state)
+	for _, s := range l.services {
+		l.features |= s.features()
+		if s.Pass {
+			continue
+		}
+		l.counterKeys = append(l.counterKeys, image.Key{Service: s.Name})
+		for _, b := range s.Backends {
+			l.index[b.Address] = 0
+		}
+	}
+	l.backends = slices.SortedFunc(maps.Keys(l.index), netip.Addr.Compare)
+	for i, address := range l.backends {
+		l.index[address] = uint16(i)
+		l.counterKeys = append(l.counterKeys, image.Key{Backend: address})
+	}
+	return l
+}
+
+func (s *Service) features() (f abi.BalancerFeature) {
+	need := func(feature abi.BalancerFeature, needed bool) {
+		if needed {
+			f |= feature
+		}
+	}
+	for _, p := range s.Addresses {
+		need(abi.BalancerFeatureFEATURE_VIP4, p.Addr().Is4())
+		need(abi.BalancerFeatureFEATURE_VIP6, p.Addr().Is6())
+	}
+	need(abi.BalancerFeatureFEATURE_BACKEND6, slices.ContainsFunc(s.Backends, func(b Backend) bool { return b.Address.Is6() }))
+	need(abi.BalancerFeatureFEATURE_CLIENTS, len(s.Clients) > 0)
+	need(abi.BalancerFeatureFEATURE_SESSION, s.Hash == HashSession)
+	need(abi.BalancerFeatureFEATURE_QUIC, s.Hash == HashQUIC)
+	return f
+}
+
+var (
+	headerSize  = len(image.Encode(abi.BalancerHeader{}))
+	backendSize = len(image.Encode(abi.BalancerBackend{}))
+)
+
+// image returns the balancer's image, with the backends' records left for putBackends. lastSize is that of the image
+// before, which this one's is likely to be near.
+func (l *layout) image(slots map[image.Key]uint32, lastSize int) []byte {
+	m := image.NewBuilder(headerSize+len(l.backends)*backendSize, lastSize+lastSize/16)
+	records := make([]abi.BalancerService, len(l.services))
+	for i, s := range l.services {
+		index := make([]uint16, len(s.Backends))
+		for j, b := range s.Backends {
+			index[j] = l.index[b.Address]
+		}
+		records[i] = serviceRecord(m, s, index)
+		if !s.Pass {
+			records[i].Counter, records[i].Detail = uint16(slots[image.Key{Service: s.Name}]), addDetail(m, s, index)
+		}
+	}
+	ports := l.state.Ports
+	header := abi.BalancerHeader{Key: image.Words(l.state.Key), Fou4: image.BigEndian(ports.FOU4), Fou6: image.BigEndian(ports.FOU6), Gue: image.BigEndian(ports.GUE)}
+	header.Vips4, header.Vips6 = m.AddVIPs(matches(l.services), records)
+	return m.Finish(image.Encode(header))
+}
+
+func addDetail(m *image.Builder, s *Service, index []uint16) uint32 {
+	var detail abi.BalancerDetail
+	detail.Clients4, detail.Clients6 = m.AddSet(s.Clients)
+	switch s.Hash {
+	case HashSession:
+		detail.SessionOffset, detail.SessionLength = s.Session.Offset, uint16(s.Session.Length)
+	case HashQUIC:
+		var ids []image.Leaf
+		taken := map[[4]byte]bool{{}: true}
+		for i, b := range s.Backends {
+			if !taken[b.ServerID] {
+				ids = append(ids, image.Leaf{Prefix: netip.PrefixFrom(netip.AddrFrom4(b.ServerID), 32), Value: image.Encode(uint32(index[i]))})
+			}
+			taken[b.ServerID] = true
+		}
+		detail.ServerIds, _ = m.AddTries(ids)
+	}
+	if detail == (abi.BalancerDetail{}) {
+		return 0
+	}
+	return m.Add(image.Encode(detail))
+}
+
+// putBackends writes the backends' records, given a path for each.
+func (l *layout) putBackends(into []byte, paths []nexthop.Path, slots map[image.Key]uint32) {
+	records := make([]abi.BalancerBackend, len(paths))
+	for i, p := range paths {
+		address, record := l.backends[i], &records[i]
+		*record = abi.BalancerBackend{
+			Address: image.AddressWords(address), Source: image.AddressWords(p.Source), Macs: [12]byte(append(p.MAC[:], p.Egress.MAC[:]...)),
+			Interface: uint32(p.Egress.Link), Mtu: uint32(p.Egress.MTU), Counter: slots[image.Key{Backend: address}],
+		}
+		if p.Egress.VLAN != 0 {
+			record.Vlan = uint32(image.BigEndian(unix.ETH_P_8021Q)) | uint32(image.BigEndian(p.Egress.VLAN))<<16
+		}
+		if address.Is6() {
+			record.Flags |= uint32(abi.BalancerBackendFlagBACKEND_IP6)
+		}
+		if p.Local {
+			record.Flags |= uint32(abi.BalancerBackendFlagBACKEND_LOCAL)
+		}
+	}
+	copy(into[headerSize:], image.Encode(records))
+}
+
+// problems returns a *ServiceError for each service that was refused, or that has backends and a path to none.
+func (l *layout) problems(paths []nexthop.Path) []error {
+	problems := slices.Clone(l.refused)
+	for _, s := range l.services {
+		if s.Pass || len(s.Backends) == 0 || slices.ContainsFunc(s.Backends, func(b Backend) bool { return paths[l.index[b.Address]].Unreachable == "" }) {
+			continue
+		}
+		first := s.Backends[0].Address
+		problems = append(problems, &ServiceError{s.Name, fmt.Errorf("no backend can be reached; %v: %s", first, paths[l.index[first]].Unreachable)})
+	}
+	return problems
+}

@@ -1,0 +1,110 @@
+package nexthop
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"fairlead/ebpf/internal/hook"
+	"fairlead/internal/host/rtnl"
+)
+
+// Links is one reading of the namespace's interfaces.
+type Links struct {
+	all map[int]netlink.Link
+	// Listed are those that the program is for.
+	Listed []netlink.Link
+}
+
+// Egress is how a frame leaves the host.
+type Egress struct {
+	// Link is 0 where there is but one interface, so that every frame leaves as it came.
+	Link int
+	MAC  [6]byte
+	VLAN uint16
+	MTU  int
+}
+
+// ReadLinks reads the interfaces, and fails if the program cannot run on one of those named.
+func ReadLinks(h *netlink.Handle, names []string) (*Links, error) {
+	list, err := rtnl.Links(h)
+	if err != nil {
+		return nil, err
+	}
+	l := &Links{all: make(map[int]netlink.Link, len(list))}
+	for _, link := range list {
+		l.all[link.Attrs().Index] = link
+	}
+	for _, name := range names {
+		i := slices.IndexFunc(list, func(link netlink.Link) bool { return link.Attrs().Name == name })
+		if i < 0 {
+			return nil, fmt.Errorf("interface %s does not exist", name)
+		}
+		attrs := list[i].Attrs()
+		if attrs.EncapType != "ether" {
+			return nil, fmt.Errorf("interface %s is not Ethernet", name)
+		}
+		if master := l.all[attrs.MasterIndex]; master != nil {
+			return nil, fmt.Errorf("interface %s is a port of %s %s; list the interface that has the routes", name, master.Type(), master.Attrs().Name)
+		}
+		l.Listed = append(l.Listed, list[i])
+	}
+	return l, nil
+}
+
+func (l *Links) isListed(index int) bool {
+	return slices.ContainsFunc(l.Listed, func(link netlink.Link) bool { return link.Attrs().Index == index })
+}
+
+// vlanOnListed returns link as a VLAN, if it is an 802.1Q one straight on a listed interface.
+func (l *Links) vlanOnListed(link netlink.Link) (*netlink.Vlan, bool) {
+	vlan, ok := link.(*netlink.Vlan)
+	return vlan, ok && vlan.VlanProtocol != netlink.VLAN_PROTOCOL_8021AD && vlan.NetNsID < 0 && l.isListed(vlan.ParentIndex)
+}
+
+// Trunked reports whether tagged frames for this host arrive at a listed interface.
+func (l *Links) Trunked() bool {
+	for _, link := range l.all {
+		if _, ok := l.vlanOnListed(link); ok {
+			return true
+		}
+	}
+	return false
+}
+
+func (l *Links) smallestMTU() int {
+	mtu := math.MaxUint16
+	for _, link := range l.Listed {
+		mtu = min(mtu, link.Attrs().MTU)
+	}
+	return mtu
+}
+
+// egress returns the way out for a route by this interface. Drivers take frames from XDP reliably only where they
+// run a program themselves, so it must be a listed one, or a VLAN on one.
+func (l *Links) egress(index int) (Egress, error) {
+	link := l.all[index]
+	if link == nil {
+		return Egress{}, fmt.Errorf("its route leaves by interface %d, which is gone", index)
+	}
+	attrs := link.Attrs()
+	out := Egress{Link: index, MTU: min(attrs.MTU, math.MaxUint16)}
+	copy(out.MAC[:], attrs.HardwareAddr)
+	if !l.isListed(index) {
+		vlan, ok := l.vlanOnListed(link)
+		if !ok {
+			return Egress{}, fmt.Errorf("its route leaves by %s, which is not among the balancer's interfaces", attrs.Name)
+		}
+		if parent := l.all[vlan.ParentIndex]; hook.Of(parent).Mode == hook.Generic {
+			// There a tag that the card took off would go out again, besides ours.
+			return Egress{}, fmt.Errorf("its route leaves by VLAN %s, which generic XDP on %s cannot tag; list %[1]s itself", attrs.Name, parent.Attrs().Name)
+		}
+		out.Link, out.VLAN = vlan.ParentIndex, uint16(vlan.VlanId)
+	}
+	if len(l.Listed) == 1 {
+		out.Link = 0
+	}
+	return out, nil
+}
