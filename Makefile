@@ -5,11 +5,12 @@ PKG ?= ./...
 TIMEOUT ?= 15m
 ARCHS ?= amd64 arm64
 
-# Debian packages, and conda-forge packages as NAME or NAME=VERSION, by use.
+# Debian packages, conda-forge packages as NAME or NAME=VERSION, and Go programs as PATH@VERSION, by use.
 DEMO_DEBIAN = iproute2 iptables ethtool kmod
 GUEST_DEBIAN = qemu-system-x86 busybox-static kmod xz-utils
 TEST_CONDA = consul=1.7.3 etcd=3.4.16 kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
-TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 chromium conntrack curl frr ipvsadm nftables procps prometheus systemd tcpdump
+TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 chromium conntrack curl frr git ipvsadm nftables procps prometheus systemd tcpdump
+TEST_MODULES = gotest.tools/gotestsum@v1.13.0
 LINT_CONDA = golangci-lint=2.12.2
 GENERATE_DEBIAN = clang-16 llvm-16 libbpf-dev linux-libc-dev git
 
@@ -25,7 +26,10 @@ export BPF2GO_CC = clang-16
 export BPF2GO_STRIP = llvm-strip-16
 
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH")
-LABRUN = "$(CURDIR)/.tools/labrun" -kernel $(KERNEL)
+LABRUN = "$(CURDIR)/bin/labrun" -kernel $(KERNEL)
+RELEASE = $(shell sed -n 's/^const ReleaseCommit = "\(.*\)"/\1/p' internal/lab/program/program.go)
+# Set in a copy whose history lacks the release, unless NEED_RELEASE makes that an error.
+NO_RELEASE = $(if $(NEED_RELEASE),,$(shell git cat-file -e $(RELEASE) 2>/dev/null || echo -no-release))
 # A pattern from the command line as one shell word, with its dollar signs intact.
 pattern = '$(subst ','\'',$(or $(value $(1)),$(2)))'
 
@@ -38,10 +42,12 @@ dist: go
 	@for arch in $(ARCHS); do GOFLAGS=-trimpath deploy/debian/build $$arch dist; done
 
 test: test-tools labrun
-	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) test $(PKG)
+	@$(if $(NO_RELEASE),echo "Left out: the tests of upgrades and compatibility. This copy's history lacks release $(RELEASE).")
+	@gotestsum --format pkgname --format-icons text --raw-command -- \
+		$(LABRUN) $(NO_RELEASE) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) test $(PKG)
 
 guest-test: test-tools labrun
-	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) guest-test $(PKG)
+	@$(LABRUN) $(NO_RELEASE) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) guest-test $(PKG)
 
 guest-run: labrun
 	@scripts/install debian $(GUEST_DEBIAN)
@@ -92,8 +98,9 @@ go:
 	@scripts/install go
 
 labrun: go
-	@go build -o .tools/labrun ./internal/lab/labrun
+	@go build -o bin/labrun ./internal/lab/labrun
 
-test-tools:
+test-tools: go
 	@scripts/install debian $(TEST_DEBIAN)
 	@scripts/install conda $(TEST_CONDA)
+	@scripts/install module $(TEST_MODULES)

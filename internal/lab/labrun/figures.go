@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -20,15 +19,15 @@ type figure struct {
 	Metrics map[string]float64 `json:"metrics"`
 }
 
-// bench runs the benchmarks as stream does, and writes their results to the JSON file if there is one.
-func (s *suite) bench(ctx context.Context) error {
+// runBenchmarks runs the jobs in turn, and writes their results to jsonFile if that is set.
+func runBenchmarks(jobs []job, jsonFile string) error {
 	var output bytes.Buffer
-	err := s.streamTo(ctx, io.MultiWriter(os.Stdout, &output))
-	if s.jsonFile == "" {
+	err := runInTurn(jobs, io.MultiWriter(os.Stdout, &output))
+	if jsonFile == "" {
 		return err
 	}
 	text, problem := json.MarshalIndent(parseFigures(output.String()), "", "  ")
-	return errors.Join(err, problem, os.WriteFile(s.jsonFile, append(text, '\n'), 0o644))
+	return errors.Join(err, problem, os.WriteFile(jsonFile, append(text, '\n'), 0o644))
 }
 
 // parseFigures reads lines of the form "BenchmarkName ITERATIONS VALUE UNIT...".

@@ -1,6 +1,6 @@
-// Labrun runs the project's tests where they belong: as root on the host, or,
-// if their names start with TestGuest or BenchmarkGuest, in the guest kernel.
-// The Makefile calls it.
+// Labrun runs go test where each test belongs: as root on the host, or, if its
+// name starts with TestGuest or BenchmarkGuest, in the guest kernel. The
+// Makefile calls it.
 package main
 
 import (
@@ -19,21 +19,20 @@ import (
 
 const usage = `usage: labrun [flags] MODE ARGUMENT...
 
-  test PACKAGE...        run all tests and sum them up; a skip is a failure
+  test PACKAGE...        run all tests, and print go test's JSON events for gotestsum
   guest-test PACKAGE...  run the guest's tests and show their output as it comes
   bench PACKAGE...       run the benchmarks
   guest COMMAND...       run a command in the guest
 
 `
 
-// errFailed stands for failures that the output has already shown.
-var errFailed = errors.New("failed")
-
 type options struct {
 	kernel   string
 	match    string
 	timeout  time.Duration
 	jsonFile string
+	// noRelease leaves out the tests that need the released build.
+	noRelease bool
 }
 
 func main() {
@@ -42,6 +41,7 @@ func main() {
 	flag.StringVar(&opts.match, "match", ".", "which tests or benchmarks to run, as for go test -run")
 	flag.DurationVar(&opts.timeout, "timeout", 15*time.Minute, "limit for each package")
 	flag.StringVar(&opts.jsonFile, "json", "", "a file to which bench also writes its results")
+	flag.BoolVar(&opts.noRelease, "no-release", false, "leave out the tests that need the released build")
 	flag.Usage = func() {
 		fmt.Fprint(os.Stderr, usage)
 		flag.PrintDefaults()
@@ -62,16 +62,13 @@ func run(opts options, args []string) int {
 	var err error
 	switch mode, args := args[0], args[1:]; mode {
 	case "test":
-		err = withSuite(ctx, opts, tests, args, (*suite).test)
+		err = withJobs(ctx, opts, tests, args, runTests)
 	case "guest-test":
-		err = withSuite(ctx, opts, guestTests, args, (*suite).stream)
+		err = withJobs(ctx, opts, guestTests, args, func(jobs []job) error { return runInTurn(jobs, os.Stdout) })
 	case "bench":
-		err = withSuite(ctx, opts, benchmarks, args, (*suite).bench)
+		err = withJobs(ctx, opts, benchmarks, args, func(jobs []job) error { return runBenchmarks(jobs, opts.jsonFile) })
 	case "guest":
-		var kernel *qemu.Kernel
-		if kernel, err = qemu.Fetch(ctx, opts.kernel, os.Stderr); err == nil {
-			status, err = kernel.Run(ctx, qemu.Command{Args: args, Modules: guest.TestModules, Output: os.Stdout})
-		}
+		status, err = runInGuest(ctx, opts, args)
 	default:
 		flag.Usage()
 		return 2
@@ -83,4 +80,12 @@ func run(opts options, args []string) int {
 		fmt.Fprintln(os.Stderr, "labrun:", err)
 	}
 	return 1
+}
+
+func runInGuest(ctx context.Context, opts options, command []string) (status int, err error) {
+	kernel, err := qemu.Fetch(ctx, opts.kernel, os.Stderr)
+	if err != nil {
+		return 0, err
+	}
+	return kernel.Run(ctx, qemu.Command{Args: command, Modules: guest.TestModules, Output: os.Stdout})
 }

@@ -1,11 +1,14 @@
 package main
 
 import (
+	"context"
 	"fmt"
-	"path"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
-	"time"
 )
 
 // kind is a selection of the functions in test files.
@@ -17,107 +20,100 @@ const (
 	benchmarks
 )
 
+var (
+	functionPattern = regexp.MustCompile(`(?m)^func ((?:Test|Benchmark|Fuzz|Example)\w*)\(`)
+	needsGuest      = regexp.MustCompile(`^(Test|Benchmark)Guest`).MatchString
+	needsRelease    = regexp.MustCompile(`^Test(Guest)?Release[A-Z]`).MatchString
+)
+
 // pkg is a package with its test functions.
 type pkg struct {
-	path, dir string
+	path      string
 	functions []string
 }
 
-// job is one run of a package's test binary.
+// job is one run of go test, on the host or in the guest.
 type job struct {
-	pkg
-	inGuest bool
-	flags   []string
+	inGuest             bool
+	packages, functions []string
+	cmd                 *exec.Cmd
 }
 
-func (j job) String() string {
-	name := strings.TrimPrefix(j.path, "fairlead/")
-	if j.inGuest {
-		return name + " (guest)"
+// listPackages reads the source, because go test -list would link every package's tests.
+func listPackages(ctx context.Context, patterns []string) ([]pkg, error) {
+	cmd := exec.CommandContext(ctx, "go", append([]string{"list", "-f", "{{.ImportPath}} {{.Dir}}"}, patterns...)...)
+	cmd.Stderr = os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("go list: %w", err)
 	}
-	return name
-}
-
-var functionPattern = regexp.MustCompile(`(?m)^func ((?:Test|Benchmark|Fuzz|Example)\w*)\(`)
-
-// functionsIn reads the source because -test.list would run TestMain.
-func functionsIn(source string) []string {
-	var names []string
-	for _, match := range functionPattern.FindAllStringSubmatch(source, -1) {
-		if match[1] != "TestMain" {
-			names = append(names, match[1])
+	var pkgs []pkg
+	for line := range strings.Lines(string(out)) {
+		path, dir, _ := strings.Cut(strings.TrimSpace(line), " ")
+		files, err := filepath.Glob(filepath.Join(dir, "*_test.go"))
+		if err != nil {
+			return nil, err
 		}
+		p := pkg{path: path}
+		for _, file := range files {
+			source, err := os.ReadFile(file)
+			if err != nil {
+				return nil, err
+			}
+			for _, match := range functionPattern.FindAllStringSubmatch(string(source), -1) {
+				p.functions = append(p.functions, match[1])
+			}
+		}
+		pkgs = append(pkgs, p)
 	}
-	return names
+	return pkgs, nil
 }
 
-// plan returns the jobs that run the functions of a kind that match.
-func plan(pkgs []pkg, k kind, match string, timeout time.Duration) ([]job, error) {
-	top, subtests, _ := strings.Cut(match, "/")
+// plan returns the host's job and the guest's, less one that has nothing to run.
+func plan(pkgs []pkg, k kind, opts options) ([]job, error) {
+	top, _, _ := strings.Cut(opts.match, "/")
 	wanted, err := regexp.Compile(top)
 	if err != nil {
 		return nil, fmt.Errorf("RUN: %w", err)
 	}
 	var jobs []job
-	for _, p := range pkgs {
-		for _, inGuest := range []bool{false, true} {
-			var names []string
-			for _, name := range p.functions {
-				if k.includes(name) && needsGuest(name) == inGuest && wanted.MatchString(name) {
-					names = append(names, name)
-				}
-			}
+	for _, inGuest := range []bool{false, true} {
+		j := job{inGuest: inGuest}
+		for _, p := range pkgs {
+			names := slices.DeleteFunc(slices.Clone(p.functions), func(name string) bool {
+				return !k.includes(name) || needsGuest(name) != inGuest || !wanted.MatchString(name) || (opts.noRelease && needsRelease(name))
+			})
 			if len(names) > 0 {
-				jobs = append(jobs, job{p, inGuest, k.flags(names, subtests, timeout)})
+				j.packages = append(j.packages, p.path)
+				j.functions = append(j.functions, names...)
 			}
+		}
+		if len(j.packages) > 0 {
+			jobs = append(jobs, j)
 		}
 	}
 	if len(jobs) == 0 {
-		return nil, fmt.Errorf("nothing to run: check PKG and RUN (%q)", match)
+		return nil, fmt.Errorf("nothing to run: check PKG and RUN (%q)", opts.match)
 	}
 	return jobs, nil
 }
 
-func needsGuest(name string) bool {
-	return strings.HasPrefix(name, "TestGuest") || strings.HasPrefix(name, "BenchmarkGuest")
-}
-
 func (k kind) includes(name string) bool {
-	return strings.HasPrefix(name, "Benchmark") == (k == benchmarks) && (k != guestTests || needsGuest(name))
+	return name != "TestMain" && strings.HasPrefix(name, "Benchmark") == (k == benchmarks) && (k != guestTests || needsGuest(name))
 }
 
-func (k kind) flags(names []string, subtests string, timeout time.Duration) []string {
-	pattern := "^(" + strings.Join(names, "|") + ")$"
-	if subtests != "" {
+// flags returns those that make go test run just the job's functions.
+func (j job) flags(k kind, match string) []string {
+	pattern := "^(" + strings.Join(j.functions, "|") + ")$"
+	if _, subtests, found := strings.Cut(match, "/"); found {
 		pattern += "/" + subtests
 	}
-	flags := []string{"-test.paniconexit0", "-test.timeout=" + timeout.String()}
 	switch k {
 	case benchmarks:
-		return append(flags, "-test.run=^$", "-test.bench="+pattern)
+		return []string{"-run=^$", "-bench=" + pattern}
 	case guestTests:
-		return append(flags, "-test.v", "-test.run="+pattern)
+		return []string{"-v", "-run=" + pattern}
 	default:
-		return append(flags, "-test.v=test2json", "-test.run="+pattern)
+		return []string{"-json", "-run=" + pattern}
 	}
-}
-
-// batches groups the jobs' packages so that no two of a group have the same
-// last element, which go test -c names the binaries for.
-func batches(jobs []job) [][]string {
-	var groups [][]string
-	seen, namesakes := map[string]bool{}, map[string]int{}
-	for _, j := range jobs {
-		if seen[j.path] {
-			continue
-		}
-		seen[j.path] = true
-		n := namesakes[path.Base(j.path)]
-		namesakes[path.Base(j.path)]++
-		if n == len(groups) {
-			groups = append(groups, nil)
-		}
-		groups[n] = append(groups[n], j.path)
-	}
-	return groups
 }
