@@ -4,11 +4,14 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -180,4 +183,36 @@ func atLeast(what string, got, want int) error {
 		return fmt.Errorf("%d %s, want at least %d", got, what, want)
 	}
 	return nil
+}
+
+// httpClient returns a client that sends every request to one address on a host.
+func (s *testSite) httpClient(h *lab.Host, network, address string) *http.Client {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return h.DialContext(ctx, network, address) }
+	return &http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
+}
+
+// request calls a route such as "GET /v1/status", and returns the status code and the body of the answer.
+func request(ctx context.Context, client *http.Client, route, body string) (code int, answer string, err error) {
+	method, path, _ := strings.Cut(route, " ")
+	r, err := http.NewRequestWithContext(ctx, method, "http://fairlead"+path, strings.NewReader(body))
+	if err != nil {
+		return 0, "", err
+	}
+	response, err := client.Do(r)
+	if err != nil {
+		return 0, "", err
+	}
+	defer response.Body.Close()
+	data, err := io.ReadAll(response.Body)
+	return response.StatusCode, string(data), err
+}
+
+// encodedSnapshot returns the published snapshot as agents get and store it.
+func (s *testSite) encodedSnapshot() string {
+	s.t.Helper()
+	code, answer, err := request(s.ctx(), s.httpClient(s.Conductor, "unix", s.Conductor.Socket()), "GET /v1/snapshot", "")
+	if err != nil || code != http.StatusOK {
+		s.t.Fatalf("get the snapshot: status %d, error %v: %s", code, err, answer)
+	}
+	return answer
 }

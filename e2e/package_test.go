@@ -29,7 +29,7 @@ func output(t *testing.T, program string, args ...string) string {
 	return string(out)
 }
 
-func readText(t *testing.T, path ...string) string {
+func readText(t testing.TB, path ...string) string {
 	t.Helper()
 	data, err := os.ReadFile(filepath.Join(path...))
 	labtest.Must(t, err)
