@@ -10,8 +10,8 @@ import (
 
 	"fairlead/agent/internal/engine"
 	"fairlead/bgp"
-	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -116,9 +116,9 @@ func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snap
 	}
 }
 
-func (a *announcer) peers() (peers []api.PeerReport) {
+func (a *announcer) peers() (peers []report.Peer) {
 	for _, p := range a.driver.Stats().Peers {
-		peers = append(peers, api.PeerReport{Address: p.Address, State: string(p.State), Advertised: p.Advertised, Problem: p.Problem})
+		peers = append(peers, report.Peer{Address: p.Address, State: string(p.State), Advertised: p.Advertised, Problem: p.Problem})
 	}
 	return peers
 }

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"fairlead/internal/api"
 	"fairlead/internal/metrics"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -77,7 +77,7 @@ func collectAccount(s *metrics.Sink, r *account) {
 		s.Counter("filter_passed_packets_total", "Packets that a rule's rate limit let through.", rule.Passed, "rule", name)
 	}
 	for _, p := range r.Peers {
-		s.Flag("bgp_session_up", "Whether a BGP session is established.", p.State == api.PeerEstablished, "peer", p.Address.String())
+		s.Flag("bgp_session_up", "Whether a BGP session is established.", p.State == report.PeerEstablished, "peer", p.Address.String())
 		s.Gauge("bgp_advertised_routes", "Routes advertised to a peer.", float64(p.Advertised), "peer", p.Address.String())
 	}
 	for _, svc := range r.Services {

@@ -6,14 +6,12 @@ import (
 	"strings"
 
 	"fairlead/internal/config"
+	"fairlead/internal/wait"
 )
 
 // reload reads the agent file again, and has the conductor inside, if any, read the services file.
 func (a *agent) reload() {
-	select {
-	case a.reloadInside <- struct{}{}:
-	default:
-	}
+	wait.Wake(a.reloadInside)
 	cfg, err := config.LoadAgent(a.file)
 	if err == nil {
 		if keys := needRestart(a.cfg, cfg); keys != nil {
@@ -23,7 +21,8 @@ func (a *agent) reload() {
 	if err == nil {
 		err = a.connect(cfg)
 	}
-	if a.reloadErr = err; err != nil {
+	a.reloadErr = err
+	if err != nil {
 		a.log.Error("configuration refused; the last accepted one stays in force", "cause", err)
 		return
 	}

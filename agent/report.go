@@ -12,17 +12,18 @@ import (
 	"fairlead/agent/internal/backend"
 	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
-	"fairlead/internal/api"
 	"fairlead/internal/buildinfo"
+	"fairlead/internal/report"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/tunnelprobe"
 )
 
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 	failed := a.failedServices()
-	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: api.Report{
-		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Run: a.run, Synced: view.Synced,
-		Services: []api.ServiceReport{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
+	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: report.Report{
+		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Features: report.Features(), Run: a.run, Synced: view.Synced,
+		Services: []report.Service{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
 		Diverged: errorText(errors.Join(a.diverged, unforwarded(failed))),
 	}}
 	if a.reloadErr != nil {
@@ -58,23 +59,29 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 	}
 	if a.balancer == nil {
 		for _, name := range slices.Sorted(maps.Keys(failed)) {
-			r.Services = append(r.Services, api.ServiceReport{Name: name, Error: failed[name].Error()})
+			r.Services = append(r.Services, report.Service{Name: name, Error: failed[name].Error()})
 		}
 		return r
 	}
 	counters := a.balancer.Counters()
-	r.balancer = counters
+	r.balancer, r.Sources = counters, tunnelSources(a.cfg.Addresses, view.Snapshot, tunnelprobe.SourceFor)
 	addCounters(r, counters)
-	r.Rules = make(map[string]api.RuleCounters, len(counters.Rules))
+	r.Rules = make(map[string]report.RuleCounters, len(counters.Rules))
 	for name, rule := range counters.Rules {
-		r.Rules[name] = api.RuleCounters{Dropped: rule.Dropped.Packets, DroppedBytes: rule.Dropped.Bytes, Passed: rule.Passed}
+		r.Rules[name] = report.RuleCounters{Dropped: rule.Dropped.Packets, DroppedBytes: rule.Dropped.Bytes, Passed: rule.Passed}
 	}
 	for _, svc := range view.Snapshot.Services {
 		outcome, traffic := a.outcomes[svc.Name], counters.Traffic[svc.Name]
-		r.Services = append(r.Services, api.ServiceReport{
+		entries, byName := counters.Entries[svc.Name], map[string]uint64{}
+		for _, b := range svc.Backends {
+			if n := entries.ByBackend[b.Address]; n > 0 {
+				byName[b.Name] += n
+			}
+		}
+		r.Services = append(r.Services, report.Service{
 			Name: svc.Name, Engine: outcome.Engine, Error: errorText(failed[svc.Name]), Note: outcome.Note,
 			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
-			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: counters.Entries[svc.Name],
+			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: byName, EntriesByAddress: entries.ByBackend, OldEntries: entries.Old,
 		})
 	}
 	return r

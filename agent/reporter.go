@@ -9,9 +9,10 @@ import (
 	"fairlead/agent/internal/backend"
 	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
-	"fairlead/internal/api"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/wait"
 )
 
 const (
@@ -25,7 +26,7 @@ const (
 
 // account is the loop's part of a report.
 type account struct {
-	api.Report
+	report.Report
 	// snapshot is the one that Applied names, or nil.
 	snapshot *snapshot.Snapshot
 	// unapplied says why that is not the newest.
@@ -53,10 +54,7 @@ type reporter struct {
 
 func (r *reporter) set(a *account) {
 	r.latest.Store(a)
-	select {
-	case r.changed <- struct{}{}:
-	default:
-	}
+	wait.Wake(r.changed)
 }
 
 func (r *reporter) run(ctx context.Context) {
@@ -88,7 +86,7 @@ func (r *reporter) run(ctx context.Context) {
 }
 
 // measure adds a backend's connections and load to a report.
-func (r *reporter) measure(a *account, report *api.Report) {
+func (r *reporter) measure(a *account, report *report.Report) {
 	now := time.Now()
 	if r.watcher == nil {
 		r.watcher = backend.NewWatcher(a.grace)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/api/server"
 )
 
 // statusTime is how long the agent waits for the conductor's status before it gives its own.
@@ -15,7 +16,7 @@ const statusTime = 5 * time.Second
 // routes is the API of the agent's socket: the conductor's, which the agent's credentials open.
 func (a *agent) routes() http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle(api.RouteStatus, api.Handle(a.status))
+	mux.Handle(api.RouteStatus, server.Handle(a.status))
 	mux.HandleFunc(api.RouteCapture, a.capture)
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { a.client.Load().Relay().ServeHTTP(w, r) })
 	return mux
@@ -28,7 +29,7 @@ func (a *agent) status(ctx context.Context, _ *api.None) (api.Status, error) {
 	if err == nil {
 		return status, nil
 	}
-	status = api.Describe(a.follower.View().Snapshot)
+	status = server.Describe(a.follower.View().Snapshot)
 	status.Warnings = append(status.Warnings, fmt.Sprintf("this is one agent's view, from its last snapshot: %v", err))
 	if report := a.follower.LastReport(); report != nil {
 		own := api.AgentStatus{Report: *report, Seen: time.Now()}

@@ -17,6 +17,7 @@ import (
 	"fairlead/agent/internal/follow"
 	"fairlead/controlplane"
 	"fairlead/internal/api"
+	"fairlead/internal/api/server"
 	"fairlead/internal/config"
 	"fairlead/internal/consul"
 	"fairlead/internal/statefile"
@@ -33,6 +34,9 @@ type Options struct {
 	// Reloaded, if set, is called after each Reload, with the reason if the agent file was refused.
 	Reloaded func(error)
 	Logger   *slog.Logger
+	// Conductor runs the conductor inside an agent whose file names a services file, until ctx ends. It is given
+	// options for that. Nil stands for controlplane.Run.
+	Conductor func(context.Context, controlplane.Options) error
 }
 
 // Run runs an agent until ctx ends. The kernel goes on forwarding after that.
@@ -63,25 +67,25 @@ func Run(ctx context.Context, opts Options) (err error) {
 	if err := a.open(); err != nil {
 		return err
 	}
-	socket, err := api.ListenSocket(filepath.Join(cfg.State, api.AgentSocket))
+	socket, err := server.ListenSocket(filepath.Join(cfg.State, api.AgentSocket))
 	if err != nil {
 		return err
 	}
 
 	daemon := a.daemon(cfg.Services != "")
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return api.Serve(ctx, socket, daemon.Handler(a.routes()), log) })
+	group.Go(func() error { return server.Serve(ctx, socket, daemon.Handler(a.routes()), log) })
 	if cfg.Metrics != "" {
 		group.Go(func() error {
 			tcp, err := net.Listen("tcp", cfg.Metrics)
 			if err != nil {
 				return fmt.Errorf("serve metrics: %w", err)
 			}
-			return api.Serve(ctx, tcp, daemon.Handler(nil), log)
+			return server.Serve(ctx, tcp, daemon.Handler(nil), log)
 		})
 	}
 	if cfg.Services != "" {
-		a.startConductor(ctx, group)
+		a.startConductor(ctx, group, opts.Conductor)
 	}
 	group.Go(func() error { a.follower.Run(ctx); return nil })
 	group.Go(func() error { a.reporter.run(ctx); return nil })
@@ -96,10 +100,13 @@ func Run(ctx context.Context, opts Options) (err error) {
 }
 
 // startConductor starts the conductor inside the agent, and waits until it answers or has failed.
-func (a *agent) startConductor(ctx context.Context, group *errgroup.Group) {
+func (a *agent) startConductor(ctx context.Context, group *errgroup.Group, run func(context.Context, controlplane.Options) error) {
+	if run == nil {
+		run = controlplane.Run
+	}
 	ready := make(chan struct{})
 	group.Go(func() error {
-		return controlplane.Run(ctx, controlplane.Options{
+		return run(ctx, controlplane.Options{
 			File: a.file, Inside: true, Reload: a.reloadInside, Logger: a.log, Ready: func() { close(ready) },
 		})
 	})
@@ -121,6 +128,7 @@ func (c *connection) connect(cfg *config.Agent) error {
 	if err != nil {
 		return err
 	}
+	client.Agent = cfg.Name
 	c.reader.Store(reader)
 	if old := c.client.Swap(client); old != nil {
 		old.Close()

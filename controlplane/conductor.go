@@ -2,7 +2,6 @@ package controlplane
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"log/slog"
 	"net/http"
@@ -16,276 +15,241 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/decide"
+	"fairlead/internal/envelope"
 	"fairlead/internal/health"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/wait"
 )
 
 // historyLength is how many snapshots status lists.
 const historyLength = 20
 
-// conductor gathers the inputs of decide.Advance, and stores and publishes what it returns. It lives for one term as
-// the active conductor.
+// conductor is the I/O around decide.State for one term as the active conductor. One goroutine, run, makes every
+// change: it decides, stores and publishes. All others read the last view, or send it an edit.
 type conductor struct {
-	store store.Store
-	// inside says that it runs inside an agent.
-	inside  bool
+	store   store.Store
+	cfg     *atomic.Pointer[config.Conductor]
 	log     *slog.Logger
-	origin  string
-	key     site.Key
-	started time.Time
 	monitor *health.Monitor
-	// depose ends the term.
-	depose func()
-	wake   chan struct{}
-	// decided is when the loop last made a decision.
-	decided atomic.Pointer[time.Time]
-
-	// adopting is held until inherited covers the snapshot that is adopted, so that an older one cannot follow it. It
-	// comes before writing.
-	adopting sync.Mutex
-	// writing is held from reading the state to publishing the next, which may wait for the store. It comes before mu.
-	writing sync.Mutex
-	// checked is what the monitor was last given.
-	checked checked
-	retired bool
-
-	mu  sync.Mutex
-	cfg *config.Conductor
-	// view is replaced whole, by the holder of writing.
-	view   *view
-	roster roster
-	// inherited is the sequence number of the newest snapshot that an earlier term is known to have published.
-	inherited uint64
-	published *publication
-	verdicts  map[string]map[site.Membership]site.Verdict
+	links   []*link
 	// labels, if set, returns those of a Kubernetes node.
 	labels func(node string) map[string]string
-	// rounds is replaced whole, as view is.
-	rounds []page.Round
-	// problems are the warnings of the conductor's parts, by part.
-	problems map[string]string
+	// active ends with the term, and depose ends it.
+	active context.Context
+	depose func()
+
+	edits chan edit
+	wake  chan struct{}
+	view  atomic.Pointer[view]
+	// warnings holds those of the conductor's parts, as text by matter.
+	warnings sync.Map
+	// checked is what the monitor was last given. It belongs to run.
+	checked struct {
+		spec     *site.Spec
+		snapshot *snapshot.Snapshot
+	}
+
+	// mu guards the roster, so that reports are taken in while a decision waits for the store.
+	mu     sync.Mutex
+	roster *decide.Roster
 }
 
-// view is the outcome of a decision, with all that went into it.
+// view is the outcome of a decision. It is never changed once it is published.
 type view struct {
-	state    store.State
-	inputs   decide.Inputs
-	progress map[string]decide.Progress
-	// unsaved says that the store lacks this state.
+	decide.State
+	decided time.Time
+	// settledAtDecision is the number that the decision went by. Later reports may raise Settled, but a command that
+	// waits for it must also see what the next decision makes of them.
+	settledAtDecision uint64
+	history           []snapshot.Summary
+	// rounds are the last measures of load, oldest first.
+	rounds []page.Round
+	// unsaved says that the store may hold something else.
 	unsaved bool
-	// replaced is closed when there is a view with another accepted services file.
-	replaced chan struct{}
-}
-
-// publication is a snapshot as agents get it.
-type publication struct {
-	snapshot *snapshot.Snapshot
+	// encode returns the snapshot as agents get it, and replaced is closed when there is a newer one.
 	encode   func() ([]byte, error)
-	// replaced is closed when the next one is published.
 	replaced chan struct{}
 }
 
-// draft is what the next decision starts from. An edit replaces what it changes, and never writes through a pointer,
-// a slice or a map.
-type draft struct {
-	store.State
-	overrides site.Overrides
-	load      *decide.Load
-	// dirty says that something other than the snapshot has changed and must be stored.
-	dirty bool
+// edit is a change to a copy of the view, with which the next decision then starts.
+type edit struct {
+	ctx    context.Context
+	change func(draft *view, now time.Time) error
+	// lasting says that the change must not take effect unless it is stored.
+	lasting bool
+	done    chan error
 }
 
-// newConductor carries on from the stored state. Unless it fails, the caller must close the monitor.
-func newConductor(ctx context.Context, cfg *config.Conductor, inside bool, s store.Store, depose func(), log *slog.Logger) (*conductor, error) {
-	stored, err := s.Load(ctx)
+// start carries on from the stored state, or begins with the services file.
+func (c *conductor) start(term decide.Term) error {
+	stored, err := c.store.Load(c.active)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	c := &conductor{
-		store: s, inside: inside, log: log, origin: rand.Text()[:10], started: time.Now(), monitor: health.New(log), depose: depose,
-		wake: make(chan struct{}, 1), cfg: cfg, view: &view{replaced: make(chan struct{})},
-		roster:   roster{timeout: cfg.AgentTimeout, inside: inside, members: map[string]*member{}},
-		verdicts: map[string]map[site.Membership]site.Verdict{}, problems: map[string]string{},
-	}
-	_, _ = rand.Read(c.key[:]) // never fails
+	first := &view{State: decide.State{Inputs: decide.Inputs{Term: term}}}
+	c.view.Store(first)
 	if stored == nil {
-		err = c.loadFile(ctx, false)
-	} else {
-		c.view.state, c.inherited = *stored, stored.Snapshot.Sequence
-		c.roster.restore(stored.Agents, c.started)
-		if err = c.update(ctx, nil); err == nil {
-			c.noteReload(c.loadFile(ctx, true))
-		}
+		c.roster = decide.NewRoster(nil, term.Started)
+		return c.decide(edit{ctx: c.active, change: c.readFile})
 	}
-	if err != nil {
-		c.monitor.Close()
-		return nil, err
+	c.roster, first.history = decide.NewRoster(stored.Agents, term.Started), stored.History
+	if err := first.Resume(&stored.Intent, stored.Snapshot, term.Started); err != nil {
+		return err
 	}
-	return c, nil
+	first.Observe(c.roll(first, term.Started))
+	return c.decide(edit{ctx: c.active, change: func(draft *view, now time.Time) error {
+		c.readChangedFile(draft, now)
+		return nil
+	}})
 }
 
-// run decides whenever an input changes, and once a second for the sake of deadlines, until ctx ends.
-func (c *conductor) run(ctx context.Context) {
+// run decides whenever an input changes, and once a second for the sake of deadlines, until the term ends.
+func (c *conductor) run() {
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()
 	for {
 		select {
-		case <-ctx.Done():
+		case <-c.active.Done():
 			return
+		case e := <-c.edits:
+			e.done <- c.decide(e)
+			continue
 		case <-tick.C:
 		case <-c.wake:
 		case <-c.monitor.Changed():
 		}
 		start := time.Now()
-		c.decided.Store(&start)
-		_ = c.update(ctx, nil) // a failure is in status, and is retried
+		_ = c.decide(edit{ctx: c.active}) // a failure is in status, and is retried
 		// Resting for as long lets the reports of a large site pile up into one decision.
-		select {
-		case <-ctx.Done():
-		case <-time.After(min(time.Since(start), 100*time.Millisecond)):
-		}
+		wait.Sleep(c.active, min(time.Since(start), 100*time.Millisecond))
 	}
 }
 
-// retire waits for a request that is changing the state, and refuses later ones.
-func (c *conductor) retire() {
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	c.retired = true
-}
-
-func (c *conductor) poke() {
+// submit has run make a change. If it fails, the change is not in force.
+func (c *conductor) submit(e edit) error {
+	e.done = make(chan error, 1)
 	select {
-	case c.wake <- struct{}{}:
-	default:
+	case c.edits <- e:
+		return <-e.done
+	case <-e.ctx.Done():
+	case <-c.active.Done():
 	}
+	return api.Errorf(http.StatusServiceUnavailable, "nothing has changed: this conductor is no longer the active one, or the caller has given up")
 }
 
-func (c *conductor) current() *view {
+// command makes a change that an operator is told has been made, and so must outlast a restart.
+func (c *conductor) command(ctx context.Context, change func(draft *view, now time.Time) error) error {
+	return c.submit(edit{ctx: ctx, change: change, lasting: true})
+}
+
+// roll takes the roll of the agents.
+func (c *conductor) roll(v *view, now time.Time) decide.Roll {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.view
+	return c.roster.Call(&v.State, now)
 }
 
-func (c *conductor) config() *config.Conductor {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.cfg
+// current returns the last view, with the reports that have come in since.
+func (c *conductor) current(now time.Time) *view {
+	v := *c.view.Load()
+	v.Observe(c.roll(&v, now))
+	return &v
 }
 
-// update is the only way in which the state changes: it runs edit, which may be nil, decides, stores and publishes.
-// If it fails, nothing has changed.
-func (c *conductor) update(ctx context.Context, edit func(*draft) error) error {
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	if c.retired {
-		return api.Errorf(http.StatusServiceUnavailable, "this conductor is no longer the active one")
-	}
-	old := c.current()
-	d := &draft{State: old.state, dirty: old.unsaved}
-	if d.Snapshot != nil {
-		d.overrides = d.Snapshot.Overrides
-	}
-	if edit != nil {
-		if err := edit(d); err != nil {
+// decide is the only way in which the state changes.
+func (c *conductor) decide(e edit) error {
+	now, cfg, old := time.Now(), c.cfg.Load(), c.view.Load()
+	draft := c.current(now)
+	draft.Site, draft.AgentTimeout, draft.decided = cfg.Site, cfg.AgentTimeout, now
+	if e.change != nil {
+		if err := e.change(draft, now); err != nil {
 			return err
 		}
 	}
-
-	now, merged := time.Now(), old.inputs.Config
-	if d.dirty || merged == nil {
-		merged = merge(d.Config, d.Contributions)
+	if draft.Snapshot != old.Snapshot {
+		// An adopted snapshot has other backends to wait for.
+		draft.Observe(c.roll(draft, now))
 	}
-	c.check(merged, d.Snapshot)
-	next := &view{inputs: c.inputs(d, merged, now), replaced: old.replaced}
-	d.Snapshot, next.progress = decide.Advance(d.Snapshot, next.inputs, now)
-	next.inputs.Load = nil
-	if d.Snapshot != old.state.Snapshot {
-		d.History, d.dirty = slices.Concat([]snapshot.Summary{d.Snapshot.Summary()}, d.History[:min(len(d.History), historyLength-1)]), true
+	c.gatherHealth(draft)
+	draft.Step(now)
+	draft.settledAtDecision = draft.Settled
+	if err := e.ctx.Err(); err != nil {
+		return err
 	}
-	next.state = d.State
 
-	if d.dirty {
-		var err error
-		if next.unsaved, err = c.save(ctx, &next.state); err != nil {
+	if draft.Snapshot != old.Snapshot {
+		draft.history = slices.Concat([]snapshot.Summary{draft.Snapshot.Summary()}, old.history[:min(len(old.history), historyLength-1)])
+	}
+	if old.unsaved || draft.Snapshot != old.Snapshot || !envelope.Same(draft.Intent, old.Intent) || !envelope.Same(draft.Known(), old.Known()) {
+		if err := c.save(draft, e.lasting); err != nil {
+			kept := *old
+			kept.unsaved, kept.decided = true, now
+			c.view.Store(&kept)
 			return err
 		}
 	}
-	c.publish(next)
+	c.publish(draft, old)
 	return nil
 }
 
-func (c *conductor) inputs(d *draft, merged *site.Spec, now time.Time) decide.Inputs {
-	in := decide.Inputs{
-		Config: merged, Overrides: d.overrides, Origin: c.origin, Key: c.key, Load: d.load,
-		Probers: c.monitor.Probers(), Health: c.monitor.Verdicts(),
+func (c *conductor) gatherHealth(draft *view) {
+	if c.checked.spec != draft.Spec || c.checked.snapshot != draft.Snapshot {
+		c.checked.spec, c.checked.snapshot = draft.Spec, draft.Snapshot
+		c.monitor.Set(draft.Checked())
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, verdicts := range c.verdicts {
-		in.Health = worstOf(in.Health, verdicts)
+	verdicts := []map[site.Membership]site.Verdict{c.monitor.Verdicts()}
+	for _, l := range c.links {
+		if judged := l.verdicts.Load(); judged != nil {
+			verdicts = append(verdicts, *judged)
+		}
 	}
-	if d.Snapshot != nil {
-		c.roster.forget(d.Snapshot, now)
-		in.Settled, _ = c.roster.settled(d.Snapshot.Sequence, now)
-		in.Redirectors, in.Entries, in.OnXDP = c.roster.redirectors(now), c.roster.entries(now), c.roster.fallbacks(now)
-	}
-	if agents := c.roster.stored(now); !slices.EqualFunc(agents, d.Agents, sameAgent) {
-		d.Agents, d.dirty = agents, true
-	}
-	return in
+	draft.Probers, draft.Health = c.monitor.Probers(), decide.WorstOf(verdicts...)
 }
 
-// save stores the state. A full disk does not stop a lone conductor: the write is retried, and should the conductor
-// restart first, it adopts the snapshot from its agents. One of several may publish only what it has stored, since the
-// write is what proves that it is still the active one.
-func (c *conductor) save(ctx context.Context, state *store.State) (unsaved bool, err error) {
-	// A caller that hangs up must not leave a write half-way.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), api.PollTime)
+// save stores a draft. A full disk does not keep a lone conductor from taking a failed backend out: the write is
+// retried, and should the conductor restart first, it adopts the snapshot from its agents. One of several may publish
+// only what it has stored, since the write is what proves that it is still the active one.
+func (c *conductor) save(draft *view, lasting bool) error {
+	// The end of the term must not leave a write half-way.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.active), api.PollTime)
 	defer cancel()
-	err = c.store.Save(ctx, state)
-	c.noteProblem("the state is not stored", err)
+	err := c.store.Save(ctx, &store.State{Intent: *draft.Intent, Snapshot: draft.Snapshot, Agents: draft.Known(), History: draft.history})
+	c.warn("the state is not stored", err)
 	if errors.Is(err, store.ErrDeposed) {
 		c.depose()
 	}
-	if _, alone := c.store.(*store.Directory); err == nil || alone {
-		return err != nil, nil
+	draft.unsaved = err != nil
+	switch {
+	case err == nil:
+	case c.store.Shared():
+		return api.Errorf(http.StatusServiceUnavailable, "the change is not in force, since the state cannot be stored: %v; if the write got through, the next conductor may yet make it", err)
+	case lasting:
+		return api.Errorf(http.StatusServiceUnavailable, "nothing has changed, since the state cannot be stored: %v", err)
 	}
-	return true, api.Errorf(http.StatusServiceUnavailable, "nothing has changed, since the state cannot be stored: %v", err)
+	return nil
 }
 
-func (c *conductor) publish(next *view) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if next.state.Config != c.view.state.Config {
-		close(next.replaced)
-		next.replaced = make(chan struct{})
-	}
-	c.view = next
-	s, old := next.state.Snapshot, c.published
-	if old != nil {
-		if old.snapshot == s {
-			return
-		}
-		close(old.replaced)
-	}
-	c.published = &publication{s, sync.OnceValues(s.Encode), make(chan struct{})}
-	c.log.Info("snapshot published", "sequence", s.Sequence, "reason", s.Reason)
-	// With no agent to report it, the snapshot is settled already.
-	c.poke()
-}
-
-// noteProblem sets the warning about one part of the conductor, or clears it if err is nil.
-func (c *conductor) noteProblem(what string, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err == nil {
-		delete(c.problems, what)
+func (c *conductor) publish(next, old *view) {
+	if next.Snapshot == old.Snapshot && old.encode != nil {
+		c.view.Store(next)
 		return
 	}
-	if c.problems[what] != err.Error() {
-		c.log.Error(what, "cause", err)
+	next.encode, next.replaced = sync.OnceValues(next.Snapshot.Encode), make(chan struct{})
+	c.view.Store(next)
+	if old.replaced != nil {
+		close(old.replaced)
 	}
-	c.problems[what] = err.Error()
+	c.log.Info("snapshot published", "sequence", next.Snapshot.Sequence, "reason", next.Snapshot.Reason)
+	// With no agent to report it, the snapshot is settled already.
+	wait.Wake(c.wake)
+}
+
+// warn sets the warning about one matter, or clears it if err is nil.
+func (c *conductor) warn(matter string, err error) {
+	if err == nil {
+		c.warnings.Delete(matter)
+	} else if before, _ := c.warnings.Swap(matter, err.Error()); before != err.Error() {
+		c.log.Error(matter, "cause", err)
+	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -100,7 +101,7 @@ func TestStageMovesServicesThatShareAnAddress(t *testing.T) {
 
 func TestBalancersDrainOutlastsItsRestartAndSaysWhenItIsOverdue(t *testing.T) {
 	c := startLone(t, webWith("ab"))
-	c.report("lb1", site.RoleBalancer, func(r *api.Report) { r.Synced = false })
+	c.report("lb1", site.RoleBalancer, func(r *report.Report) { r.Synced = false })
 	if d := c.drain(api.DrainRequest{Host: "lb1", Within: time.Nanosecond}).Drains[0]; d.Done || d.Overdue || d.Waiting == "" {
 		t.Errorf("while routers may hold the routes of its last run: %+v", d)
 	}
@@ -151,8 +152,8 @@ const maglevWeb = `services:
 
 func TestDrainPromisesNoIPVSEntriesWhereXDPStandsIn(t *testing.T) {
 	c := startLone(t, maglevWeb)
-	c.report("lb1", site.RoleBalancer, func(r *api.Report) {
-		r.Services = []api.ServiceReport{{Name: "web", Engine: site.XDP, Note: "runs on xdp"}}
+	c.report("lb1", site.RoleBalancer, func(r *report.Report) {
+		r.Services = []report.Service{{Name: "web", Engine: site.XDP, Note: "runs on xdp"}}
 	})
 	labtest.Eventually(t, "a note that nothing protects the drain", func() bool {
 		return strings.Contains(fmt.Sprint(c.drain(api.DrainRequest{Host: "a"}).Notes), "nothing in XDP protects")

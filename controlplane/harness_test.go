@@ -12,6 +12,7 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -132,9 +133,9 @@ func (c *lone) drain(r api.DrainRequest) api.DrainResult {
 }
 
 // report reports an agent as up to date, and edits the report first.
-func (c *lone) report(name string, role site.Role, edits ...func(*api.Report)) {
+func (c *lone) report(name string, role site.Role, edits ...func(*report.Report)) {
 	c.t.Helper()
-	r := &api.Report{Name: name, Roles: []site.Role{role}, Version: "test", Synced: true, Applied: c.snapshot().ID}
+	r := &report.Report{Name: name, Roles: []site.Role{role}, Version: "test", Synced: true, Applied: c.snapshot().ID}
 	for _, edit := range edits {
 		edit(r)
 	}
@@ -142,4 +143,4 @@ func (c *lone) report(name string, role site.Role, edits ...func(*api.Report)) {
 	labtest.Must(c.t, err)
 }
 
-func announcing(r *api.Report) { r.Services = []api.ServiceReport{{Name: "web", Announced: true}} }
+func announcing(r *report.Report) { r.Services = []report.Service{{Name: "web", Announced: true}} }

@@ -14,17 +14,19 @@ const stallTime = 5 * time.Minute
 func (n *candidate) daemon() metrics.Daemon {
 	return metrics.Daemon{Live: n.live, Ready: func() error { return nil }, Collect: func(s *metrics.Sink) {
 		t := n.term.Load()
-		if s.Flag("conductor_active", "Whether this conductor is the active one.", t != nil); t != nil {
-			status := t.describe()
-			s.Site(&status, time.Now())
+		s.Flag("conductor_active", "Whether this conductor is the active one.", t != nil)
+		if t != nil {
+			now := time.Now()
+			status := t.describe(t.current(now), now)
+			s.Site(&status, now)
 		}
 	}}
 }
 
 func (n *candidate) live() error {
 	if t := n.term.Load(); t != nil {
-		if since := t.decided.Load(); since != nil && time.Since(*since) > stallTime {
-			return fmt.Errorf("no decision has been made for %v", time.Since(*since).Round(time.Second))
+		if since := time.Since(t.view.Load().decided); since > stallTime {
+			return fmt.Errorf("no decision has been made for %v", since.Round(time.Second))
 		}
 	}
 	return nil

@@ -3,7 +3,7 @@ package controlplane
 import (
 	"testing"
 
-	"fairlead/internal/api"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -13,7 +13,7 @@ func TestTwoAgentsOfOneNameAreToldFromARestart(t *testing.T) {
 		run   string
 		twins bool
 	}{{"first", false}, {"second", false}, {"second", false}, {"third", false}, {"second", true}} {
-		c.report("lb1", site.RoleBalancer, func(r *api.Report) { r.Run = step.run })
+		c.report("lb1", site.RoleBalancer, func(r *report.Report) { r.Run = step.run })
 		if c.warned("two agents are named lb1") != step.twins {
 			t.Fatalf("after a report of the %s run, the warnings are %q", step.run, c.status().Warnings)
 		}

@@ -13,8 +13,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"fairlead/controlplane/internal/store"
+	"fairlead/controlplane/internal/source/file"
 	"fairlead/internal/api"
+	"fairlead/internal/api/server"
 	"fairlead/internal/config"
 	"fairlead/internal/site"
 	"fairlead/internal/statefile"
@@ -63,12 +64,12 @@ func Run(ctx context.Context, opts Options) error {
 	defer unlock()
 	n := &candidate{log: log, inside: opts.Inside}
 	n.cfg.Store(cfg)
-	if n.store, n.sources, err = backing(cfg, log); err != nil {
+	if err := n.connect(cfg); err != nil {
 		return err
 	}
 	daemon := n.daemon()
-	routes := daemon.Handler(api.Protect(n))
-	endpoints, err := listen(cfg, routes, api.RequireToken(func() site.Secret { return n.cfg.Load().Token }, routes), daemon.Handler(nil))
+	routes := daemon.Handler(server.Protect(n))
+	endpoints, err := listen(cfg, routes, server.RequireToken(func() site.Secret { return n.cfg.Load().Token }, routes), daemon.Handler(nil))
 	// Serve closes them too, but is not called if the conductor fails before it is ready.
 	defer func() {
 		for _, e := range endpoints {
@@ -82,7 +83,7 @@ func Run(ctx context.Context, opts Options) error {
 	group, ctx := errgroup.WithContext(ctx)
 	serve := sync.OnceFunc(func() {
 		for _, e := range endpoints {
-			group.Go(func() error { return api.Serve(ctx, e.listener, e.handler, log) })
+			group.Go(func() error { return server.Serve(ctx, e.listener, e.handler, log) })
 		}
 		log.Info("conductor is ready", "state", cfg.State, "listen", cfg.Listen)
 		if opts.Ready != nil {
@@ -90,7 +91,7 @@ func Run(ctx context.Context, opts Options) error {
 		}
 	})
 	// A lone conductor is ready when it is active; one of several is also ready as a standby.
-	if _, alone := n.store.(*store.Directory); !alone {
+	if n.store.Shared() {
 		serve()
 	}
 	group.Go(func() error { return n.campaign(ctx, serve) })
@@ -114,20 +115,20 @@ func (n *candidate) reload(opts Options) error {
 	if err == nil {
 		n.cfg.Store(next)
 	}
-	t := n.term.Load()
-	if t == nil {
-		if err != nil {
-			n.log.Error("the conductor file was refused", "cause", err)
-		}
+	// The term is looked at after the settings are stored, and serveTerm does the reverse, so one of them sees the other.
+	switch t := n.term.Load(); {
+	case t != nil && err == nil:
+		return t.reload()
+	case t != nil:
+		t.warn(refusedFile, err)
 		return err
+	case err == nil:
+		// A standby puts nothing in force, but a fault is better found now than when it takes over.
+		_, err = file.Read(next)
 	}
-	if err == nil {
-		t.mu.Lock()
-		t.cfg, t.roster.timeout = next, next.AgentTimeout
-		t.mu.Unlock()
-		err = t.loadFile(t.ctx, false)
+	if err != nil {
+		n.log.Error("the configuration was refused", "cause", err)
 	}
-	t.noteReload(err)
 	return err
 }
 
@@ -139,7 +140,11 @@ func reloadable(running, next *config.Conductor) error {
 	if next.State != running.State || next.Listen != running.Listen || next.Metrics != running.Metrics || next.TLS != running.TLS || next.Advertise != running.Advertise {
 		return errors.New("a change of state, listen, metrics, advertise or tls needs a restart")
 	}
-	return kubernetesReloadable(running.Kubernetes, next.Kubernetes)
+	old, cluster := running.Kubernetes, next.Kubernetes
+	if (old == nil) != (cluster == nil) || old != nil && (old.Kubeconfig != cluster.Kubeconfig || old.Namespace != cluster.Namespace) {
+		return errors.New("adding or removing kubernetes, or a change of its kubeconfig or namespace, needs a restart")
+	}
+	return nil
 }
 
 type endpoint struct {
@@ -149,13 +154,13 @@ type endpoint struct {
 
 // listen opens the conductor's listeners. If it fails, it returns those that it has opened.
 func listen(cfg *config.Conductor, onSocket, onTCP, onMetrics http.Handler) (endpoints []endpoint, err error) {
-	socket, err := api.ListenSocket(filepath.Join(cfg.State, api.ConductorSocket))
+	socket, err := server.ListenSocket(filepath.Join(cfg.State, api.ConductorSocket))
 	if err != nil {
 		return nil, err
 	}
 	endpoints = append(endpoints, endpoint{socket, onSocket})
 	if cfg.Listen != "" {
-		tcp, err := api.ListenTCP(cfg.Listen, cfg.TLS)
+		tcp, err := server.ListenTCP(cfg.Listen, cfg.TLS)
 		if err != nil {
 			return endpoints, fmt.Errorf("serve the API: %w", err)
 		}

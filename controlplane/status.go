@@ -4,69 +4,59 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/http"
 	"slices"
 	"time"
 
+	"fairlead/controlplane/internal/page"
 	"fairlead/internal/api"
+	"fairlead/internal/api/server"
 	"fairlead/internal/decide"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
-func (c *conductor) agents() []api.AgentStatus {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.roster.statuses(time.Now())
+func (c *conductor) status(context.Context, *api.None) (api.Status, error) {
+	now := time.Now()
+	return c.describe(c.current(now), now), nil
 }
 
-func (c *conductor) status(context.Context, *api.None) (api.Status, error) { return c.describe(), nil }
-
-func (c *conductor) describe() api.Status {
-	now := time.Now()
-	c.mu.Lock()
-	v, agents, problems := c.view, c.roster.statuses(now), maps.Clone(c.problems)
-	var loads map[string]float64
-	if len(c.rounds) > 0 {
-		loads = c.rounds[len(c.rounds)-1].Loads
-	}
-	_, behind := c.roster.settled(v.state.Snapshot.Sequence, now)
-	twins := c.roster.twins(now)
-	c.mu.Unlock()
-
-	status := api.Describe(v.state.Snapshot)
-	status.Settled, status.Agents, status.Drains = v.inputs.Settled, agents, v.drains(agents, now)
-	status.History = append(status.History, v.state.History...)
+func (c *conductor) describe(v *view, now time.Time) api.Status {
+	status := server.Describe(v.Snapshot)
+	status.Settled, status.Drains = v.settledAtDecision, v.Drains(now)
+	status.History = append(status.History, v.history...)
 	for i := range status.Services {
-		v.complete(&status.Services[i], loads)
+		v.complete(&status.Services[i], &v.Snapshot.Services[i])
 	}
-	for _, what := range slices.Sorted(maps.Keys(problems)) {
-		status.Warnings = append(status.Warnings, what+": "+problems[what])
+	for _, a := range v.Agents {
+		a.Usage = nil
+		status.Agents = append(status.Agents, api.AgentStatus{Report: a.Report, Seen: a.Seen, Silent: a.Silent})
 	}
-	for _, name := range twins {
-		status.Warnings = append(status.Warnings, fmt.Sprintf("two agents are named %s, so changes do not wait for both and may break connections; give each its own name", name))
-	}
-	for _, a := range agents {
-		switch {
-		case a.Silent:
-			status.Warnings = append(status.Warnings, fmt.Sprintf("agent %s has been silent for %v, and changes no longer wait for it", a.Name, now.Sub(a.Seen).Round(time.Second)))
-		case a.Applied.Sequence < status.Snapshot.Sequence && !slices.Contains(behind, a.Name):
-			status.Warnings = append(status.Warnings, fmt.Sprintf("agent %s is stuck at snapshot %d, and changes no longer wait for it", a.Name, a.Applied.Sequence))
-		}
-	}
+	c.warnings.Range(func(matter, cause any) bool {
+		status.Warnings = append(status.Warnings, fmt.Sprint(matter, ": ", cause))
+		return true
+	})
+	status.Warnings = slices.AppendSeq(status.Warnings, maps.Values(v.LeftOut))
+	slices.Sort(status.Warnings)
+	status.Warnings = append(status.Warnings, v.Warnings...)
 	return status
 }
 
 // complete adds to a service's status what the snapshot does not hold.
-func (v *view) complete(svc *api.ServiceStatus, loads map[string]float64) {
-	svc.Progress = v.progress[svc.Name]
-	for i := range svc.Backends {
-		b := &svc.Backends[i]
-		m := site.Membership{Service: svc.Name, Backend: b.Name}
-		b.Health, b.Connections = v.inputs.Health[m].State, v.inputs.Connections(m)
+func (v *view) complete(status *api.ServiceStatus, svc *snapshot.Service) {
+	status.Progress = v.Progress[svc.Name]
+	for i := range status.Backends {
+		b := &status.Backends[i]
+		verdict := v.Health[site.Membership{Service: svc.Name, Backend: b.Address}]
+		b.Health, b.Connections = verdict.State, v.Connections(svc.Name, &svc.Backends[i])
 		if b.Health != site.Up {
-			b.Cause = v.inputs.Health[m].Cause
+			b.Cause = verdict.Cause
 		}
-		_, b.Agent = v.inputs.Redirectors[b.Name]
-		if load, ok := loads[b.Name]; ok {
+		_, b.Agent = v.Redirectors[b.Name]
+		if len(v.rounds) == 0 {
+			continue
+		}
+		if load, ok := v.rounds[len(v.rounds)-1].Loads[b.Name]; ok {
 			b.Load = &load
 		}
 	}
@@ -74,18 +64,41 @@ func (v *view) complete(svc *api.ServiceStatus, loads map[string]float64) {
 
 func (c *conductor) progress(context.Context, *api.None) (api.Progress, error) {
 	now := time.Now()
-	c.mu.Lock()
-	v, agents := c.view, c.roster.statuses(now)
-	_, behind := c.roster.settled(v.state.Snapshot.Sequence, now)
-	c.mu.Unlock()
-
-	services := maps.Clone(v.progress)
+	v := c.current(now)
+	services := maps.Clone(v.Progress)
 	maps.DeleteFunc(services, func(_ string, p decide.Progress) bool { return p == decide.Progress{} })
-	p := api.Progress{Sequence: v.state.Snapshot.Sequence, Settled: v.inputs.Settled, Behind: behind, Services: services, Drains: v.drains(agents, now)}
-	for _, a := range agents {
-		if a.Applied.Sequence < p.Sequence && !slices.Contains(behind, a.Name) {
-			p.Abandoned = append(p.Abandoned, a.Name)
+	return api.Progress{
+		Sequence: v.Snapshot.Sequence, Settled: v.settledAtDecision, Behind: v.Behind, Abandoned: v.Abandoned, Services: services, Drains: v.Drains(now),
+	}, nil
+}
+
+func (c *conductor) filter(context.Context, *api.None) (api.Filter, error) {
+	v := c.current(time.Now())
+	s, balancers := v.Snapshot, v.Balancers()
+	result, listed := api.Filter{Rules: []api.RuleStatus{}, Balancers: len(balancers)}, map[string]bool{}
+	for i, rule := range s.Filter {
+		status := api.RuleStatus{Rule: rule, InFile: i >= len(s.Overrides.Rules)}
+		for _, a := range balancers {
+			// Of two rules with one name, balancers apply the first.
+			if counters, applies := a.Rules[rule.Name]; applies && !listed[rule.Name] {
+				status.Balancers++
+				status.Dropped += counters.Dropped
+				status.DroppedBytes += counters.DroppedBytes
+				status.Passed += counters.Passed
+			}
 		}
+		result.Rules, listed[rule.Name] = append(result.Rules, status), true
 	}
-	return p, nil
+	return result, nil
+}
+
+func (c *conductor) page(w http.ResponseWriter, r *http.Request) {
+	now := time.Now()
+	v := c.current(now)
+	name := r.URL.Query().Get("service")
+	if name != "" && v.Snapshot.Service(name) == nil {
+		api.WriteError(w, withStatus(decide.NoService(name)))
+		return
+	}
+	page.Serve(w, &page.Site{Status: c.describe(v, now), Snapshot: v.Snapshot, Rounds: v.rounds, Now: now}, name)
 }

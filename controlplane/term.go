@@ -2,16 +2,24 @@ package controlplane
 
 import (
 	"context"
+	"crypto/rand"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"fairlead/controlplane/internal/source"
 	"fairlead/controlplane/internal/store"
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/decide"
+	"fairlead/internal/health"
+	"fairlead/internal/site"
+	"fairlead/internal/wait"
 )
 
 // retryTime is the pause after a failure to become the active conductor.
@@ -22,43 +30,29 @@ type candidate struct {
 	log     *slog.Logger
 	inside  bool
 	store   store.Store
-	sources []source
-	cfg     atomic.Pointer[config.Conductor]
+	sources map[site.Source]source.Source
+	// labels, if set, returns those of a Kubernetes node.
+	labels func(node string) map[string]string
+	cfg    atomic.Pointer[config.Conductor]
 	// term is nil on a standby.
 	term atomic.Pointer[term]
 }
 
 type term struct {
 	*conductor
-	ctx     context.Context
 	handler http.Handler
-}
-
-// backing returns the store and the sources that a conductor file asks for.
-func backing(cfg *config.Conductor, log *slog.Logger) (store.Store, []source, error) {
-	s, cluster, err := kubernetes(cfg, log)
-	sources := []source{followLoad, cluster}
-	if err != nil || cfg.Consul.Address == "" {
-		return s, sources, err
-	}
-	shared, catalog, err := consulBacking(cfg.Consul, log)
-	return shared, append(sources, catalog), err
 }
 
 // campaign serves terms until ctx ends. It calls active at the start of each.
 func (n *candidate) campaign(ctx context.Context, active func()) error {
-	_, alone := n.store.(*store.Directory)
 	for ctx.Err() == nil {
 		err := n.serveTerm(ctx, active)
-		if alone {
+		if !n.store.Shared() {
 			return err
 		}
 		if err != nil && ctx.Err() == nil {
 			n.log.Error("cannot be the active conductor", "cause", err)
-			select {
-			case <-ctx.Done():
-			case <-time.After(retryTime):
-			}
+			wait.Sleep(ctx, retryTime)
 		}
 	}
 	return nil
@@ -72,25 +66,52 @@ func (n *candidate) serveTerm(ctx context.Context, active func()) error {
 	defer resign()
 	ctx, depose := context.WithCancel(ctx)
 	defer depose()
-	c, err := newConductor(ctx, n.cfg.Load(), n.inside, n.store, depose, n.log)
-	if err != nil {
-		return err
+	cfg := n.cfg.Load()
+	c := &conductor{
+		store: n.store, cfg: &n.cfg, log: n.log, monitor: health.New(n.log), labels: n.labels,
+		active: ctx, depose: depose, edits: make(chan edit), wake: make(chan struct{}, 1),
 	}
 	defer c.monitor.Close()
-
-	n.term.Store(&term{c, ctx, c.routes()})
-	n.log.Info("conductor is active")
-	active()
-	var sources sync.WaitGroup
-	for _, run := range n.sources {
-		sources.Go(func() { run(ctx, c) })
+	for name := range n.sources {
+		c.links = append(c.links, &link{conductor: c, name: name})
 	}
-	c.run(ctx)
+	if err := c.start(n.newTerm(cfg)); err != nil {
+		return err
+	}
+
+	t := &term{c, c.routes()}
+	n.term.Store(t)
+	n.log.Info("conductor is active")
+	var running sync.WaitGroup
+	if n.cfg.Load() != cfg {
+		// A reload came while the term was starting, perhaps after the services file had been read.
+		running.Go(func() { _ = t.reload() })
+	}
+	active()
+	running.Go(c.followLoad)
+	for _, l := range c.links {
+		running.Go(func() { n.sources[l.name].Run(ctx, l) })
+	}
+	c.run()
 	n.term.Store(nil)
-	sources.Wait()
-	c.retire()
+	running.Wait()
 	n.log.Info("conductor is no longer active")
 	return nil
+}
+
+func (n *candidate) newTerm(cfg *config.Conductor) decide.Term {
+	t := decide.Term{
+		Origin: rand.Text()[:10], Started: time.Now(), Site: cfg.Site, Sources: slices.Collect(maps.Keys(n.sources)),
+		Inside: n.inside, AgentTimeout: cfg.AgentTimeout,
+	}
+	_, _ = rand.Read(t.Key[:]) // never fails
+	return t
+}
+
+func (t *term) reload() error {
+	err := t.submit(edit{ctx: t.active, change: t.readFile})
+	t.warn(refusedFile, err)
+	return err
 }
 
 // advertised returns the URL by which others reach a conductor, or "" if only its socket does.
@@ -117,7 +138,7 @@ func (n *candidate) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		// A long poll ends with the term, so that the agent asks the next conductor.
 		ctx, cancel := context.WithCancel(r.Context())
 		defer cancel()
-		defer context.AfterFunc(t.ctx, cancel)()
+		defer context.AfterFunc(t.active, cancel)()
 		t.handler.ServeHTTP(w, r.WithContext(ctx))
 		return
 	}

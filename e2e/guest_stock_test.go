@@ -15,6 +15,7 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -42,7 +43,7 @@ func mixedBackends(hosts ...*lab.Host) string {
 // awaitEngine waits until a balancer reports that it runs a service on this engine.
 func (s *testSite) awaitEngine(h *lab.Host, service string, engine site.Engine) {
 	s.t.Helper()
-	s.awaitReport(h, func(r api.Report) error {
+	s.awaitReport(h, func(r report.Report) error {
 		for _, svc := range r.Services {
 			if svc.Name == service && svc.Engine == engine && svc.Error == "" {
 				return nil

@@ -19,6 +19,7 @@ import (
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/testlab"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -205,7 +206,7 @@ func (s *testSite) snapshot() *snapshot.Snapshot {
 }
 
 // report returns an agent's last report.
-func (s *testSite) report(h *lab.Host) api.Report {
+func (s *testSite) report(h *lab.Host) report.Report {
 	s.t.Helper()
 	report, err := h.Report(s.ctx())
 	s.must(err)

@@ -22,6 +22,7 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/testlab"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -167,7 +168,7 @@ func (s *testSite) awaitSilence(vip netip.Addr) {
 }
 
 // awaitReport waits until an agent's report passes a check.
-func (s *testSite) awaitReport(h *lab.Host, check func(api.Report) error) {
+func (s *testSite) awaitReport(h *lab.Host, check func(report.Report) error) {
 	s.t.Helper()
 	s.await(func() error {
 		report, err := h.Report(s.t.Context())

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"fairlead/internal/api"
 	"fairlead/internal/lab/kubelab"
+	"fairlead/internal/report"
 )
 
 // BenchmarkKubernetesAddresses times Services from the first request to create one until the last has its address in
@@ -37,8 +37,8 @@ func BenchmarkKubernetesAddresses(b *testing.B) {
 					return atLeast("Services written", countWith(s.clusterWrites(), "patch services shop/s"), n)
 				})
 				addressed += time.Since(start)
-				s.awaitReport(balancer, func(r api.Report) error {
-					announced := slices.DeleteFunc(r.Services, func(svc api.ServiceReport) bool { return !svc.Announced })
+				s.awaitReport(balancer, func(r report.Report) error {
+					announced := slices.DeleteFunc(r.Services, func(svc report.Service) bool { return !svc.Announced })
 					return atLeast("announced services", len(announced), n+1)
 				})
 				announced += time.Since(start)

@@ -9,9 +9,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"fairlead/internal/api"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/testlab"
+	"fairlead/internal/report"
 )
 
 func (s *testSite) shell(h *lab.Host, script string) string {
@@ -41,7 +41,7 @@ func TestAgentRestoresWhatOthersDelete(t *testing.T) {
 			s := s.on(t)
 			repairs, before := total(s.report(c.host).Drift), s.kernelState(c.host)
 			s.shell(c.host, c.damage)
-			s.awaitReport(c.host, func(r api.Report) error { return atLeast("repairs counted", int(total(r.Drift)-repairs), 1) })
+			s.awaitReport(c.host, func(r report.Report) error { return atLeast("repairs counted", int(total(r.Drift)-repairs), 1) })
 			if diff := cmp.Diff(before, s.kernelState(c.host)); diff != "" {
 				t.Errorf("after the repair (-before +after):\n%s", diff)
 			}

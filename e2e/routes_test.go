@@ -15,17 +15,17 @@ import (
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
 
-	"fairlead/internal/api"
 	"fairlead/internal/lab"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
 // refuses returns a check that a balancer has a BGP session, and yet does not announce a service that has failed.
-func refuses(service string) func(api.Report) error {
-	return func(r api.Report) error {
-		if !slices.ContainsFunc(r.Peers, func(p api.PeerReport) bool { return p.State == api.PeerEstablished }) ||
-			!slices.ContainsFunc(r.Services, func(s api.ServiceReport) bool { return s.Name == service && s.Error != "" && !s.Announced }) {
+func refuses(service string) func(report.Report) error {
+	return func(r report.Report) error {
+		if !slices.ContainsFunc(r.Peers, func(p report.Peer) bool { return p.State == report.PeerEstablished }) ||
+			!slices.ContainsFunc(r.Services, func(s report.Service) bool { return s.Name == service && s.Error != "" && !s.Announced }) {
 			return fmt.Errorf("%s does not report a session and the failure of %s: %+v", r.Name, service, r)
 		}
 		return nil
@@ -190,8 +190,8 @@ func TestGracefulRestartsLoseNoPacketAndADrainWithdrawsAtOnce(t *testing.T) {
 		stream.flow()
 		s.must(s.Start(s.ctx()))
 		s.ready()
-		s.awaitReport(balancers[0], func(r api.Report) error {
-			if len(r.Peers) == 0 || r.Peers[0].State != api.PeerEstablished || r.Peers[0].Advertised != len(bothVIPs) {
+		s.awaitReport(balancers[0], func(r report.Report) error {
+			if len(r.Peers) == 0 || r.Peers[0].State != report.PeerEstablished || r.Peers[0].Advertised != len(bothVIPs) {
 				return fmt.Errorf("the session is not back: %+v", r.Peers)
 			}
 			return nil

@@ -19,7 +19,10 @@ func newApply() *cobra.Command {
 		Short: "Make a services file the site's configuration",
 		Long: `Make a services file the site's configuration.
 
-Without --force it refuses a change that cannot be hitless, or that removes most of the site.`,
+Without --force it refuses a file that removes most of the site, leaves a service no backend, gives flows other
+buckets, renames a backend whose agent is in service, changes the tunnels' ports, or leaves a balancer out of
+tunnel.sources. Other changes that end connections, such as removing a service or a port, are applied: plan says
+beforehand what is at risk.`,
 		Args: cobra.ExactArgs(1),
 	}
 	force := cmd.Flags().Bool("force", false, "apply a change that the guard refuses")

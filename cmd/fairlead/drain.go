@@ -66,10 +66,12 @@ func awaitDrain(cmd *cobra.Command, client *api.Client, request *api.DrainReques
 	var own *api.DrainStatus
 	err := await(cmd, client, 0, func(p *api.Progress) (string, bool) {
 		result.Drains = slices.DeleteFunc(p.Drains, func(d api.DrainStatus) bool { return d.Host != result.Host })
+		// A drain follows its service through a change of name, and is then known by when it began.
 		i := slices.IndexFunc(result.Drains, func(d api.DrainStatus) bool {
-			return d.Role == request.Role && d.Service == request.Service && d.Reason == request.Reason
+			return d.Role == request.Role && d.Reason == request.Reason && (d.Service == request.Service || own != nil && d.Since.Equal(own.Since))
 		})
-		if own = nil; i < 0 {
+		if i < 0 {
+			own = nil
 			return "", true
 		}
 		own = &result.Drains[i]

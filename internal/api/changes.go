@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"time"
 
 	"fairlead/internal/decide"
 	"fairlead/internal/site"
@@ -24,54 +23,19 @@ type Outcome struct {
 	Sequence uint64 `json:"sequence"`
 }
 
-// DrainRequest starts or lifts a drain. Host is a name or a backend's address.
-type DrainRequest struct {
-	Host    string    `json:"host"`
-	Role    site.Role `json:"role,omitempty"`
-	Service string    `json:"service,omitempty"`
-	Reason  string    `json:"reason,omitempty"`
-	// Within is the time to the deadline, or 0 for each service's own.
-	Within time.Duration `json:"within,omitempty"`
-	Force  bool          `json:"force,omitempty"`
-}
-
-// DrainResult is the state of a host after a DrainRequest.
-type DrainResult struct {
-	Host    string `json:"host"`
-	Changed bool   `json:"changed"`
-	// Drains are those of the host that are in force.
-	Drains []DrainStatus `json:"drains"`
-	Notes  []string      `json:"notes,omitempty"`
-}
-
-// DrainStatus is the progress of a drain.
-type DrainStatus struct {
-	site.Drain
-	// Connections counts those that the host is known still to hold.
-	Connections uint64 `json:"connections"`
-	// Pinned counts the buckets that cannot move, in the services where the host still takes new connections.
-	Pinned int `json:"pinned"`
-	// Done says that no packet is sent to the host any more, as far as the drain goes.
-	Done bool `json:"done"`
-	// Waiting says what keeps it from being done, besides the connections.
-	Waiting string `json:"waiting,omitempty"`
-	// Overdue says that a balancer has not withdrawn its routes by the deadline.
-	Overdue bool `json:"overdue,omitempty"`
-	// Expired says that a deadline cut the drain short, and Evicted how many connections that cost.
-	Expired bool   `json:"expired,omitempty"`
-	Evicted uint64 `json:"evicted,omitempty"`
-}
-
-// StageRequest sets a service's stage.
-type StageRequest = site.StageOverride
-
-// StageResult is the state of a service, and of those that share an address with it, after a StageRequest.
-type StageResult struct {
-	Services []string   `json:"services"`
-	Stage    site.Stage `json:"stage"`
-	Canary   []string   `json:"canary,omitempty"`
-	Changed  bool       `json:"changed"`
-}
+// The messages that are arguments and results of decisions.
+type (
+	// DrainRequest starts or lifts a drain.
+	DrainRequest = decide.DrainRequest
+	// DrainResult answers it.
+	DrainResult = decide.DrainResult
+	// DrainStatus is the progress of a drain.
+	DrainStatus = decide.DrainStatus
+	// StageRequest sets a service's stage.
+	StageRequest = site.StageOverride
+	// StageResult answers it.
+	StageResult = decide.StageResult
+)
 
 // Progress is what a command needs to wait for a change.
 type Progress struct {

@@ -11,11 +11,13 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"fairlead/internal/config"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -52,6 +54,9 @@ func HasCode(err error, code int) bool {
 
 // Client talks to a conductor.
 type Client struct {
+	// Agent is the name of the agent that uses the client, if one does.
+	Agent string
+
 	target string
 	base   *url.URL
 	token  site.Secret
@@ -77,7 +82,7 @@ func NewClient(target string, token site.Secret, files config.ClientTLS) (*Clien
 	if path := strings.TrimPrefix(target, "unix://"); !strings.Contains(path, "://") {
 		dial := transport.DialContext
 		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return withShortPath(path, func(short string) (net.Conn, error) { return dial(ctx, "unix", short) })
+			return WithShortPath(path, func(short string) (net.Conn, error) { return dial(ctx, "unix", short) })
 		}
 		c.base = &url.URL{Scheme: "http", Host: "fairlead"}
 		return c, nil
@@ -117,8 +122,8 @@ func (c *Client) proxy() http.Handler {
 			r.SetURL(c.base)
 			c.authorize(r.Out)
 		},
-		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			WriteError(w, Errorf(http.StatusBadGateway, "%v", c.unreachable(err)))
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			WriteError(w, Errorf(http.StatusBadGateway, "%v", c.unreachable(r.Method+" "+r.URL.Path, err)))
 		},
 	}
 }
@@ -129,9 +134,15 @@ func (c *Client) authorize(req *http.Request) {
 	}
 }
 
-func (c *Client) unreachable(err error) error {
-	if wrapper := new(url.Error); errors.As(err, &wrapper) {
+// unreachable explains a request that got no answer. One that was sent may still be carried out, as by a conductor
+// that is only paused.
+func (c *Client) unreachable(route string, err error) error {
+	if wrapper, ok := errors.AsType[*url.Error](err); ok {
 		err = wrapper.Err
+	}
+	failure, _ := errors.AsType[*net.OpError](err)
+	if slices.Contains(commandRoutes, route) && (failure == nil || failure.Op != "dial") {
+		err = fmt.Errorf("%w; the command may have taken effect, or may yet, so look at 'fairlead status'", err)
 	}
 	return fmt.Errorf("no answer from the conductor at %s: %w", c.target, err)
 }
@@ -142,14 +153,14 @@ func (c *Client) do(ctx context.Context, route string, query url.Values, body []
 	if err != nil {
 		return nil, err
 	}
-	return c.read(answer)
+	return c.read(route, answer)
 }
 
-func (c *Client) read(answer io.ReadCloser) ([]byte, error) {
+func (c *Client) read(route string, answer io.ReadCloser) ([]byte, error) {
 	defer func() { _ = answer.Close() }()
 	data, err := io.ReadAll(io.LimitReader(answer, MaxSnapshotSize))
 	if err != nil {
-		return nil, c.unreachable(err)
+		return nil, c.unreachable(route, err)
 	}
 	return data, nil
 }
@@ -170,12 +181,12 @@ func (c *Client) send(ctx context.Context, via *http.Client, route string, query
 	c.authorize(req)
 	resp, err := via.Do(req)
 	if err != nil {
-		return nil, c.unreachable(err)
+		return nil, c.unreachable(route, err)
 	}
 	if resp.StatusCode < http.StatusMultipleChoices {
 		return resp.Body, nil
 	}
-	data, err := c.read(resp.Body)
+	data, err := c.read(route, resp.Body)
 	if err != nil {
 		return nil, err
 	}
@@ -211,22 +222,24 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 }
 
 // Report tells the conductor of an agent's state.
-func (c *Client) Report(ctx context.Context, report *Report) (Receipt, error) {
-	return call[Receipt](ctx, c, RouteReport, report)
+func (c *Client) Report(ctx context.Context, r *report.Report) (report.Receipt, error) {
+	return call[report.Receipt](ctx, c, RouteReport, r)
 }
 
 // Snapshot returns the conductor's snapshot, or have itself if that is still current; have may be nil. With wait it
-// gives the conductor up to PollTime to publish another. A conductor that finds have newer than its own is sent it.
+// gives the conductor up to PollTime to publish another. A conductor that asks to see have is sent it.
 func (c *Client) Snapshot(ctx context.Context, have *snapshot.Snapshot, wait bool) (*snapshot.Snapshot, error) {
 	query := url.Values{"wait": {strconv.FormatBool(wait)}}
 	if have != nil {
 		query.Set("sequence", strconv.FormatUint(have.Sequence, 10))
 		query.Set("origin", have.Origin)
+		query.Set("site", have.Site)
+		query.Set("agent", c.Agent)
 	}
 	data, err := c.do(ctx, RouteSnapshot, query, nil)
 	if have != nil && HasCode(err, http.StatusConflict) {
 		if data, err = have.Encode(); err == nil {
-			data, err = c.do(ctx, RouteOffer, nil, data)
+			data, err = c.do(ctx, RouteOffer, query, data)
 		}
 	}
 	if err != nil {
@@ -236,4 +249,13 @@ func (c *Client) Snapshot(ctx context.Context, have *snapshot.Snapshot, wait boo
 		return have, nil
 	}
 	return snapshot.Decode(data)
+}
+
+// WriteError answers with an error, under its own status code if it is an *Error.
+func WriteError(w http.ResponseWriter, err error) {
+	refusal := &Error{Code: http.StatusInternalServerError, Message: err.Error()}
+	errors.As(err, &refusal)
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(refusal.Code)
+	_ = json.NewEncoder(w).Encode(refusal)
 }

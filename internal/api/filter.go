@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -26,18 +27,10 @@ type RemoveRuleRequest struct {
 	Name string `json:"name"`
 }
 
-// RuleCounters are a rule's counters on one balancer, or their sum.
-type RuleCounters struct {
-	Dropped      uint64 `json:"dropped"`
-	DroppedBytes uint64 `json:"dropped_bytes"`
-	// Passed counts the packets that were within the rule's rate.
-	Passed uint64 `json:"passed"`
-}
-
 // RuleStatus describes a rule in force.
 type RuleStatus struct {
 	site.Rule
-	RuleCounters
+	report.RuleCounters
 	// InFile says that the rule comes from the services file.
 	InFile bool `json:"in_file"`
 	// Balancers counts those that report the rule.

@@ -5,13 +5,15 @@ import (
 	"time"
 
 	"fairlead/internal/decide"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/table"
 )
 
 // Status is the state of a site.
 type Status struct {
+	// Site is the site's name.
+	Site     string           `json:"site"`
 	Snapshot snapshot.Summary `json:"snapshot"`
 	// Settled is the newest snapshot that every agent has applied.
 	Settled uint64 `json:"settled"`
@@ -68,69 +70,8 @@ const (
 
 // AgentStatus is an agent's last report.
 type AgentStatus struct {
-	Report
+	report.Report
 	Seen time.Time `json:"seen"`
 	// Silent says that it has not reported for longer than planned changes wait.
 	Silent bool `json:"silent,omitempty"`
-}
-
-// Describe returns the part of a status that follows from the snapshot, which may be nil.
-func Describe(s *snapshot.Snapshot) Status {
-	status := Status{
-		History: []snapshot.Summary{}, Services: []ServiceStatus{}, Agents: []AgentStatus{},
-		Drains: []DrainStatus{}, Stages: []site.StageOverride{}, Warnings: []string{},
-	}
-	if s == nil {
-		return status
-	}
-	status.Snapshot = s.Summary()
-	status.Stages = append(status.Stages, s.Overrides.Stages...)
-	for _, d := range s.Overrides.Drains {
-		status.Drains = append(status.Drains, DrainStatus{Drain: d, Waiting: "only the conductor knows its progress"})
-	}
-	for i := range s.Services {
-		status.Services = append(status.Services, describeService(&s.Services[i]))
-	}
-	return status
-}
-
-func describeService(svc *snapshot.Service) ServiceStatus {
-	current, previous := svc.Columns()
-	shares, previousShares := shares(current, len(svc.Backends)), shares(previous, len(svc.Backends))
-	status := ServiceStatus{Frontend: svc.Frontend, Dark: svc.Dark, Overwhelmed: svc.Overwhelmed, Backends: []BackendStatus{}}
-	if svc.Table == site.Maglev {
-		status.Phase = svc.Change.Phase
-	}
-	for i, b := range svc.Backends {
-		status.Backends = append(status.Backends, BackendStatus{
-			Name: b.Name, Address: b.Address, Weight: b.Weight, State: stateOf(&b),
-			Share: shares[i], Previous: previousShares[i], Drain: b.Drain,
-		})
-	}
-	return status
-}
-
-func shares(column []uint16, backends int) []float64 {
-	shares := make([]float64, backends)
-	for _, backend := range column {
-		if backend != table.None {
-			shares[backend]++
-		}
-	}
-	for i := range shares {
-		shares[i] /= float64(max(1, len(column)))
-	}
-	return shares
-}
-
-func stateOf(b *snapshot.Backend) BackendState {
-	switch {
-	case b.Drain.Done:
-		return Drained
-	case b.Weight == 0:
-		return Draining
-	case b.Down:
-		return Down
-	}
-	return Active
 }

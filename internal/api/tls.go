@@ -19,7 +19,8 @@ func clientTLS(files config.ClientTLS) (*tls.Config, error) {
 	return cfg, err
 }
 
-func serverTLS(files config.ServerTLS) (*tls.Config, error) {
+// ServerTLS loads the files of a server.
+func ServerTLS(files config.ServerTLS) (*tls.Config, error) {
 	cfg := &tls.Config{MinVersion: tls.VersionTLS12}
 	var err error
 	if cfg.ClientCAs, err = loadCA(files.ClientCA); err != nil {

@@ -16,6 +16,7 @@ import (
 	capi "github.com/hashicorp/consul/api"
 
 	"fairlead/internal/api"
+	apiserver "fairlead/internal/api/server"
 	"fairlead/internal/config"
 	"fairlead/internal/consul/consultest"
 	"fairlead/internal/lab/labtest"
@@ -42,7 +43,7 @@ func documentedToken(t *testing.T, server *consultest.Agent, name string) site.S
 
 func testRoving(t *testing.T, server *consultest.Agent) {
 	conductor := func(name string) string {
-		s := httptest.NewServer(api.RequireToken(func() site.Secret { return "s3cret" }, api.Handle(func(context.Context, *api.None) (api.Status, error) {
+		s := httptest.NewServer(apiserver.RequireToken(func() site.Secret { return "s3cret" }, apiserver.Handle(func(context.Context, *api.None) (api.Status, error) {
 			return api.Status{Warnings: []string{name}}, nil
 		})))
 		t.Cleanup(s.Close)

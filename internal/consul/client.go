@@ -23,6 +23,7 @@ import (
 	"fairlead/internal/api"
 	"fairlead/internal/config"
 	"fairlead/internal/site"
+	"fairlead/internal/wait"
 )
 
 const (
@@ -119,14 +120,14 @@ type cursor struct {
 
 func newCursor() *cursor { return &cursor{pace: rate.NewLimiter(rate.Every(100*time.Millisecond), 10)} }
 
-// ask runs a query that returns when its answer differs from the last, or after wait. With no wait it returns at once.
-func ask[T any](ctx context.Context, c *cursor, wait time.Duration, get func(*capi.QueryOptions) (T, *capi.QueryMeta, error)) (answer T, err error) {
-	if !sleep(ctx, c.pace.Reserve().Delay()) {
+// ask runs a query that returns when its answer differs from the last, or after patience. With none it returns at once.
+func ask[T any](ctx context.Context, c *cursor, patience time.Duration, get func(*capi.QueryOptions) (T, *capi.QueryMeta, error)) (answer T, err error) {
+	if !wait.Sleep(ctx, c.pace.Reserve().Delay()) {
 		return answer, ctx.Err()
 	}
 	options := query(ctx)
-	if wait > 0 {
-		options.WaitIndex, options.WaitTime = c.index, wait
+	if patience > 0 {
+		options.WaitIndex, options.WaitTime = c.index, patience
 	}
 	answer, meta, err := get(options)
 	if err != nil {
@@ -142,13 +143,4 @@ func ask[T any](ctx context.Context, c *cursor, wait time.Duration, get func(*ca
 func (c *Client) watchKey(ctx context.Context, at *cursor, key string, wait time.Duration) (*capi.KVPair, error) {
 	pair, err := ask(ctx, at, wait, func(o *capi.QueryOptions) (*capi.KVPair, *capi.QueryMeta, error) { return c.consul.KV().Get(key, o) })
 	return pair, c.failed("read "+key, err)
-}
-
-// sleep reports whether ctx outlasted the pause.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }

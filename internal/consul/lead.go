@@ -9,6 +9,8 @@ import (
 	"time"
 
 	capi "github.com/hashicorp/consul/api"
+
+	"fairlead/internal/wait"
 )
 
 // ErrDeposed says that a Term is over.
@@ -39,7 +41,7 @@ type Term struct {
 	done    chan struct{}
 
 	mu    sync.Mutex
-	saved *edition // the last that Save stored
+	saved *version // the last that Save stored
 	// suspect says that Load found damage, so that no stored chunk is taken on trust.
 	suspect bool
 }
@@ -58,7 +60,7 @@ func (c *Candidate) Lead(ctx context.Context, url string) (*Term, error) {
 		}
 		if trouble.note(ctx, err); err != nil {
 			at.index = 0
-			sleep(ctx, retryTime)
+			wait.Sleep(ctx, retryTime)
 		}
 	}
 	c.client.destroy(ctx, c.session) // the lock may have been won just as ctx ended
@@ -128,7 +130,7 @@ func (t *Term) keep(log *slog.Logger) {
 			_, err = c.watchKey(ctx, at, c.leaderKey(), min(c.cfg.SessionTTL/3, waitTime))
 		}
 		if trouble.note(ctx, err); err != nil {
-			sleep(ctx, retryTime)
+			wait.Sleep(ctx, retryTime)
 		}
 	}
 }

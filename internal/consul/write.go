@@ -22,18 +22,18 @@ const (
 
 var errNoVerdict = errors.New("no verdict on a transaction")
 
-// edition is a manifest with its chunks.
-type edition struct {
+// version is a manifest with its chunks.
+type version struct {
 	manifest []byte
 	chunks   chunks
 }
 
-func newEdition(s *snapshot.Snapshot, state []byte) (*edition, error) {
+func newVersion(s *snapshot.Snapshot, state []byte) (*version, error) {
 	data, err := s.Encode()
 	if err != nil {
 		return nil, err
 	}
-	e := &edition{chunks: chunks{}}
+	e := &version{chunks: chunks{}}
 	e.manifest, err = manifestFormat.Encode(&manifest{ID: s.ID, Snapshot: e.chunks.add(data), State: e.chunks.add(state)})
 	if len(e.manifest) > maxPayload {
 		return nil, fmt.Errorf("a state of %d MiB is too large for Consul; use fewer buckets, or split the site", (len(data)+len(state))>>20)
@@ -44,7 +44,7 @@ func newEdition(s *snapshot.Snapshot, state []byte) (*edition, error) {
 // Save publishes a snapshot, and stores with it what else a successor needs, wholly or not at all. Where it
 // cannot tell which, it ends the term: the next one starts from what the store holds.
 func (t *Term) Save(ctx context.Context, s *snapshot.Snapshot, state []byte) error {
-	e, err := newEdition(s, state)
+	e, err := newVersion(s, state)
 	if err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func (t *Term) confirm(ctx context.Context, cause error, m *manifest, have chunk
 	return cause
 }
 
-// repair checks the lock, and makes the store hold the last edition. It writes nothing if it does.
+// repair checks the lock, and makes the store hold the last version. It writes nothing if it does.
 func (t *Term) repair(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -114,7 +114,7 @@ func (t *Term) repair(ctx context.Context) error {
 }
 
 // write reports, with an error, whether the manifest may have been replaced all the same.
-func (t *Term) write(ctx context.Context, e *edition) (unsure bool, err error) {
+func (t *Term) write(ctx context.Context, e *version) (unsure bool, err error) {
 	c := t.client
 	stored, err := t.readManifest(ctx)
 	if err != nil || e == nil {
@@ -137,9 +137,9 @@ func (t *Term) write(ctx context.Context, e *edition) (unsure bool, err error) {
 	return false, nil
 }
 
-// plan lists the writes that lead from the stored manifest and chunks to an edition. The stored manifest's chunks
+// plan lists the writes that lead from the stored manifest and chunks to a version. The stored manifest's chunks
 // stay until a later pass, for the readers that are still at them.
-func (c *Client) plan(stored *capi.KVPair, keys []string, want *edition) (ops []*capi.KVTxnOp) {
+func (c *Client) plan(stored *capi.KVPair, keys []string, want *version) (ops []*capi.KVTxnOp) {
 	inUse := map[string]bool{}
 	if old, err := manifestFormat.Decode(stored.Value); err == nil {
 		for _, name := range old.names() {

@@ -60,7 +60,7 @@ func (s *step) listBackends(aliases map[netip.Addr]netip.Addr) {
 	s.svc.Backends, s.was, s.witnesses = list, make([]*snapshot.Backend, len(list)), make([]witness, len(list))
 	for i := range list {
 		b := &list[i]
-		b.Alias, s.witnesses[i] = aliases[b.Address], s.witness(b.Name)
+		b.Alias, s.witnesses[i] = aliases[b.Address], s.in.witness(s.svc.Name, b)
 		if j := find(before, b.Address); j >= 0 {
 			s.was[i] = &before[j]
 			b.Factor, b.Listed = before[j].Factor, before[j].Listed
@@ -104,8 +104,13 @@ func (s *step) carryDrain(b, was *snapshot.Backend) {
 	case was.Weight > 0:
 		b.Drain = snapshot.Drain{Since: s.now}
 	default:
-		if b.Drain = was.Drain; b.Drain.Done {
+		b.Drain = was.Drain
+		if b.Drain.Done {
 			return
+		}
+		if s.old.Name != s.svc.Name {
+			// Balancers count entries by the service's name, so none are known until they have the new one.
+			b.Drain.Sequence = 0
 		}
 	}
 	var earliest time.Time

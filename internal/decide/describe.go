@@ -10,7 +10,7 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-// describe lists in words how two snapshots differ. It is empty only if they do not.
+// describe lists in words how two snapshots differ. It leaves out what would tell an operator nothing.
 func describe(prev, next *snapshot.Snapshot) (changes []string) {
 	note := func(same bool, change string) {
 		if !same {
@@ -35,6 +35,7 @@ func describe(prev, next *snapshot.Snapshot) (changes []string) {
 	note(sameList(prev.Filter, next.Filter) && sameList(prev.Overrides.Rules, next.Overrides.Rules), "filter changed")
 	note(prev.Tunnel.Ports == next.Tunnel.Ports && slices.Equal(prev.Tunnel.Sources, next.Tunnel.Sources) &&
 		slices.Equal(prev.Probers, next.Probers) && prev.Key == next.Key, "tunnel settings set")
+	note(prev.Site == next.Site || prev.Sequence == 0, "site named "+next.Site)
 	return changes
 }
 
@@ -67,7 +68,6 @@ func describeService(old, svc *snapshot.Service) []string {
 	default:
 		note(!slices.Equal(old.Current, svc.Current) || !slices.Equal(old.Previous, svc.Previous), "table changed")
 	}
-	note(len(changes) == 0 && !slices.Equal(old.Backends, svc.Backends), "backends changed")
 	return changes
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"go4.org/netipx"
 
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -19,7 +20,7 @@ func Losses(old, next *site.Spec) (refusals []string) {
 	names, removed := byName(next), 0
 	for i := range old.Services {
 		svc := &old.Services[i]
-		if names[svc.Name] == nil && !slices.ContainsFunc(next.Services, func(n site.Service) bool { return samePackets(&n.Frontend, &svc.Frontend) }) {
+		if names[svc.Name] == nil && !slices.ContainsFunc(next.Services, func(n site.Service) bool { return n.Overlaps(&svc.Frontend) }) {
 			removed++
 		}
 	}
@@ -124,8 +125,62 @@ func (in *Inputs) orphaned(old, svc *snapshot.Service) (name string, connections
 	for _, b := range old.Backends {
 		_, agent := in.Redirectors[b.Name]
 		if i := find(svc.Backends, b.Address); agent && i >= 0 && svc.Backends[i].Name != b.Name && !b.Gone() {
-			return b.Name, in.Connections(site.Membership{Service: old.Name, Backend: b.Name})
+			return b.Name, in.Connections(old.Name, &b)
 		}
 	}
 	return "", 0
+}
+
+// foreseeSources refuses tunnel sources that would have backends drop a balancer's packets.
+func (in *Inputs) foreseeSources(old, next []netip.Prefix, plan *Plan) {
+	if len(next) == 0 || (len(old) > 0 && covers(next, old)) {
+		return
+	}
+	var excluded, unknown []string
+	for _, a := range in.Balancers() {
+		if !a.Has(report.NamesSources) {
+			unknown = append(unknown, a.Name)
+		}
+		if source, outside := a.outside(next); outside {
+			excluded = append(excluded, fmt.Sprintf("%s (%v)", a.Name, source))
+		}
+	}
+	if excluded != nil {
+		plan.Refusals = append(plan.Refusals, "tunnel.sources leaves out the balancers "+summarize(excluded)+", whose packets backends would drop")
+	}
+	if unknown != nil {
+		plan.Refusals = append(plan.Refusals, "tunnel.sources is narrowed, and may leave out the balancers "+summarize(unknown)+", which have not said where their packets come from")
+	}
+	plan.Hitless = plan.Hitless && excluded == nil && unknown == nil
+}
+
+// heldByEntries bounds the connections of a service that go on only because of IPVS entries on these balancers: the
+// table has changed since they began, and a stock backend passes nothing on.
+func (in *Inputs) heldByEntries(svc *snapshot.Service, balancers []Agent) (n uint64) {
+	if !hasFlows(&svc.Frontend) || in.stockBackends(svc) == nil {
+		return 0
+	}
+	for _, a := range balancers {
+		i := slices.IndexFunc(a.Services, func(running report.Service) bool { return running.Name == svc.Name })
+		switch {
+		case i < 0 || a.Silent:
+		case a.Has(report.DetailsEntries):
+			n += a.Services[i].OldEntries
+		default:
+			for _, entries := range a.Services[i].Entries {
+				n += entries
+			}
+		}
+	}
+	return n
+}
+
+// stockBackends names the service's backends from which no agent has reported.
+func (in *Inputs) stockBackends(svc *snapshot.Service) (names []string) {
+	for _, b := range svc.Backends {
+		if _, agent := in.Redirectors[b.Name]; !agent {
+			names = append(names, b.Name)
+		}
+	}
+	return names
 }

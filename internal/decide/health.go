@@ -35,20 +35,20 @@ func (s *step) judgeHealth() {
 	s.svc.Dark = true
 	for i, v := range verdicts {
 		b, was := &s.svc.Backends[i], s.was[i]
-		hope := v.State == site.Up
+		usable := v.State == site.Up
 		switch {
 		case v.State == "" && was == nil:
-			b.Down, hope = s.old != nil, true
+			b.Down, usable = s.old != nil, true
 		case v.State == "":
 			// A conductor that has just started keeps what its predecessor knew.
-			b.Down, hope = was.Down, !s.old.Dark
+			b.Down, usable = was.Down, !s.old.Dark
 		case v.State == site.Failing && s.svc.Overwhelmed:
-			b.Down, hope = s.longOut(i, v), true
+			b.Down, usable = s.longOut(i, v), true
 		default:
 			b.Down = v.State != site.Up
 		}
 		s.progress.Unchecked = s.progress.Unchecked || (v.State == "" && b.Down && b.Weight > 0)
-		s.svc.Dark = s.svc.Dark && (!hope || !serves(b))
+		s.svc.Dark = s.svc.Dark && (!usable || !serves(b))
 	}
 	if anyIn() {
 		return
@@ -66,7 +66,7 @@ func (s *step) judgeHealth() {
 
 // verdict returns a backend's health, with an empty state if its checks have yet to say.
 func (s *step) verdict(backend int) site.Verdict {
-	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Name}]
+	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Address}]
 	fresh := s.was[backend] == nil
 	switch {
 	case v.State == "" && ((s.cfg.Health == nil && !s.cfg.FromCatalog()) || (fresh && s.in.instant)):

@@ -3,6 +3,7 @@ package decide
 import (
 	"math"
 	"slices"
+	"time"
 )
 
 const (
@@ -20,7 +21,22 @@ const (
 	implausible = 6
 	// coldFactor is where a newcomer starts in a service that follows load.
 	coldFactor = 0.5
+	// cpuFloor is the mean CPU use below which it is mostly not the service's.
+	cpuFloor = 0.1
+	// reportAge is how old an agent's report of its CPU use may be.
+	reportAge = 5 * time.Second
 )
+
+// ReportedLoad returns the CPU use that agents have lately reported.
+func (f *Fleet) ReportedLoad(now time.Time) Load {
+	load := Load{Values: map[string]float64{}, Floor: cpuFloor}
+	for _, a := range f.Agents {
+		if a.Load != nil && now.Sub(a.Seen) < reportAge {
+			load.Values[a.Name] = *a.Load
+		}
+	}
+	return load
+}
 
 // followLoad adjusts the backends' factors, given which take buckets and how many each has.
 func (s *step) followLoad(takes []bool, buckets []int) {

@@ -3,6 +3,7 @@
 package decide
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -40,25 +41,28 @@ func Advance(prev *snapshot.Snapshot, in Inputs, now time.Time) (*snapshot.Snaps
 	}
 	// Times in this form compare equal after they have been stored and read back.
 	now = now.Round(0).UTC()
-	in.Overrides = liveOverrides(in.Overrides, in.Config, now)
+	before := predecessors(prev, in.Spec)
+	in.Overrides = liveOverrides(followRenames(in.Overrides, before, in.Spec), in.Spec, now)
 	next := &snapshot.Snapshot{
 		ID:        snapshot.ID{Sequence: prev.Sequence + 1, Origin: in.Origin},
+		Intent:    in.Intent,
 		Created:   now,
-		Tunnel:    in.Config.Tunnel,
+		Tunnel:    in.Spec.Tunnel,
 		Key:       prev.Key,
 		Probers:   in.Probers,
 		Overrides: in.Overrides,
-		Filter:    slices.Concat(in.Overrides.Rules, unexpired(in.Config.Filter, now)),
-		Services:  make([]snapshot.Service, 0, len(in.Config.Services)),
+		Filter:    slices.Concat(in.Overrides.Rules, unexpired(in.Spec.Filter, now)),
+		Services:  make([]snapshot.Service, 0, len(in.Spec.Services)),
 	}
 	if next.Key == (site.Key{}) {
 		next.Key = in.Key
 	}
+	next.Site = cmp.Or(in.Site, prev.Site, next.SiteName())
 
-	progress := make(map[string]Progress, len(in.Config.Services))
-	aliases, before := siteAliases(prev, in.Config), predecessors(prev, in.Config)
-	for i := range in.Config.Services {
-		cfg := &in.Config.Services[i]
+	progress := make(map[string]Progress, len(in.Spec.Services))
+	aliases := siteAliases(prev, in.Spec)
+	for i := range in.Spec.Services {
+		cfg := &in.Spec.Services[i]
 		s := step{in: &in, now: now, sequence: next.Sequence, cfg: cfg, old: before[cfg.Name]}
 		s.run(aliases)
 		next.Services = append(next.Services, s.svc)
@@ -66,10 +70,9 @@ func Advance(prev *snapshot.Snapshot, in Inputs, now time.Time) (*snapshot.Snaps
 	}
 	slices.SortFunc(next.Services, func(a, b snapshot.Service) int { return strings.Compare(a.Name, b.Name) })
 
-	changes := describe(prev, next)
-	if len(changes) == 0 && !first {
+	if !first && prev.Equal(next) {
 		return prev, progress
 	}
-	next.Reason = summarize(changes)
+	next.Reason = cmp.Or(summarize(describe(prev, next)), "settings changed")
 	return next, progress
 }

@@ -1,10 +1,12 @@
 package decide
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 // liveOverrides drops the rules that have expired, and the stages that the file agrees with or has no service for.
@@ -43,4 +45,40 @@ func frontend(cfg *site.Service, stages []site.StageOverride) site.Frontend {
 		f.Clients = nil
 	}
 	return f
+}
+
+// followRenames keeps drains and stages on the services and backends that they were meant for.
+func followRenames(o site.Overrides, before map[string]*snapshot.Service, spec *site.Spec) site.Overrides {
+	if len(o.Drains)+len(o.Stages) == 0 {
+		return o
+	}
+	services, hosts, named := map[string]string{}, map[string]string{}, map[string]bool{}
+	for i := range spec.Services {
+		svc := &spec.Services[i]
+		old := before[svc.Name]
+		if old != nil {
+			services[old.Name] = svc.Name
+		}
+		for _, b := range svc.Backends {
+			named[b.Name] = true
+			if old == nil {
+				continue
+			}
+			if j := find(old.Backends, b.Address); j >= 0 {
+				hosts[old.Backends[j].Name] = b.Name
+			}
+		}
+	}
+	o.Drains, o.Stages = slices.Clone(o.Drains), slices.Clone(o.Stages)
+	for i := range o.Stages {
+		o.Stages[i].Service = cmp.Or(services[o.Stages[i].Service], o.Stages[i].Service)
+	}
+	for i := range o.Drains {
+		d := &o.Drains[i]
+		d.Service = cmp.Or(services[d.Service], d.Service)
+		if !named[d.Host] && d.Role != site.RoleBalancer {
+			d.Host = cmp.Or(hosts[d.Host], d.Host)
+		}
+	}
+	return o
 }

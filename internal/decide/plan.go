@@ -43,12 +43,12 @@ type ServicePlan struct {
 	Note string `json:"note,omitempty"`
 }
 
-// Foresee compares where the site is heading under in.Config with where it would head under next.
+// Foresee compares where the site is heading under in.Spec with where it would head under next.
 func Foresee(prev *snapshot.Snapshot, in Inputs, next *site.Spec, now time.Time) Plan {
-	old := in.Config
+	old := in.Spec
 	in.instant, in.Load = true, nil
 	from := Next(prev, in, now)
-	in.Config = next
+	in.Spec = next
 	to := Next(from, in, now)
 
 	plan := Plan{Changed: !envelope.Same(old, next), Hitless: true, Services: []ServicePlan{}, Overrides: to.Overrides}
@@ -60,6 +60,7 @@ func Foresee(prev *snapshot.Snapshot, in Inputs, next *site.Spec, now time.Time)
 	}
 	if !slices.Equal(old.Tunnel.Sources, next.Tunnel.Sources) {
 		plan.Site = append(plan.Site, "the tunnels' sources change")
+		in.foreseeSources(old.Tunnel.Sources, next.Tunnel.Sources, &plan)
 	}
 	if old.Tunnel.Ports != next.Tunnel.Ports && len(from.Services) > 0 {
 		plan.Hitless = false
@@ -78,6 +79,9 @@ func Foresee(prev *snapshot.Snapshot, in Inputs, next *site.Spec, now time.Time)
 			if risk := narrowed(&was.Frontend, &to.Service(cfg.Name).Frontend); risk != "" {
 				// Reports do not say which address, port or client a connection has.
 				p.Risk, p.AtRisk, p.Carried = risk, in.allConnections(was), 0
+			}
+			if n := in.heldByEntries(was, in.Agents); n > 0 && was.Engine == site.IPVS && cfg.Engine == site.XDP && p.Risk == "" {
+				p.Risk, p.AtRisk = "only IPVS's entries lead to the stock backends of connections from before the last change of table, and XDP has none", n
 			}
 			if name, n := in.orphaned(was, to.Service(cfg.Name)); name != "" {
 				p.Risk = fmt.Sprintf("renaming %s cannot be hitless: its agent takes packets only under that name; drain it first", name)
@@ -106,21 +110,13 @@ func (p *Plan) add(svc ServicePlan) {
 	}
 }
 
-func byName(cfg *site.Spec) map[string]*site.Service {
-	services := make(map[string]*site.Service, len(cfg.Services))
-	for i := range cfg.Services {
-		services[cfg.Services[i].Name] = &cfg.Services[i]
-	}
-	return services
-}
-
 func serves(svc *snapshot.Service) bool {
 	return slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool { return b.Weight > 0 })
 }
 
 func (in *Inputs) allConnections(svc *snapshot.Service) (n uint64) {
 	for _, b := range svc.Backends {
-		n += in.Connections(site.Membership{Service: svc.Name, Backend: b.Name})
+		n += in.Connections(svc.Name, &b)
 	}
 	return n
 }
@@ -176,12 +172,7 @@ func aliasShifts(old, svc *snapshot.Service) bool {
 
 // Protection says why moving a service's buckets breaks connections, or else what it depends on that it does not.
 func (in *Inputs) Protection(svc *snapshot.Service) (risk, note string) {
-	var stock []string
-	for _, b := range svc.Backends {
-		if _, agent := in.Redirectors[b.Name]; !agent {
-			stock = append(stock, b.Name)
-		}
-	}
+	stock := in.stockBackends(svc)
 	switch {
 	case svc.UDP == site.Datagram:
 	case svc.Hash == site.HashQUIC:

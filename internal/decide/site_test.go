@@ -43,8 +43,8 @@ func newSite(t *testing.T, kind site.Table, backends string, edits ...func(*site
 		edit(&svc)
 	}
 	w := &testSite{t: t, now: time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC), in: Inputs{
-		Config: &site.Spec{Services: []site.Service{svc}}, Key: site.Key{1},
-		Health: map[site.Membership]site.Verdict{}, Redirectors: map[string]Redirector{}, Entries: map[site.Membership]uint64{},
+		Spec: &site.Spec{Services: []site.Service{svc}}, Term: Term{Key: site.Key{1}},
+		Health: map[site.Membership]site.Verdict{}, Fleet: Fleet{Redirectors: map[string]Redirector{}, Entries: map[site.Membership]uint64{}},
 	}}
 	for b := 'a'; b <= 'z'; b++ {
 		w.in.Redirectors[string(b)] = Redirector{}
@@ -59,7 +59,9 @@ func udp(mode site.UDPMode) func(*site.Service) {
 	return func(svc *site.Service) { svc.Protocol, svc.UDP = site.UDP, mode }
 }
 
-func member(backend string) site.Membership { return site.Membership{Service: "web", Backend: backend} }
+func member(backend string) site.Membership {
+	return site.Membership{Service: "web", Backend: address(rune(backend[0]))}
+}
 
 // newTable returns a site whose buckets are as given, "ab" for current a and previous b and "a-" for no previous one.
 // They last changed in the present snapshot, which is settled.
@@ -77,7 +79,7 @@ func newTable(t *testing.T, backends, buckets string, edits ...func(*site.Servic
 }
 
 func (w *testSite) svc() *snapshot.Service { return &w.s.Services[0] }
-func (w *testSite) cfg() *site.Service     { return &w.in.Config.Services[0] }
+func (w *testSite) cfg() *site.Service     { return &w.in.Spec.Services[0] }
 
 func (w *testSite) backend(name string) snapshot.Backend {
 	if i := slices.IndexFunc(w.svc().Backends, func(b snapshot.Backend) bool { return b.Name == name }); i >= 0 {

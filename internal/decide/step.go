@@ -73,7 +73,7 @@ func reshaped(old, next *site.Frontend) string {
 }
 
 // predecessors finds the service in prev that each configured one carries on from: that of the same name, or one
-// that took the same packets under a name that is gone.
+// that took some of the same packets under a name that is gone.
 func predecessors(prev *snapshot.Snapshot, cfg *site.Spec) map[string]*snapshot.Service {
 	found := make(map[string]*snapshot.Service, len(cfg.Services))
 	for i := range cfg.Services {
@@ -87,15 +87,13 @@ func predecessors(prev *snapshot.Snapshot, cfg *site.Spec) map[string]*snapshot.
 	}
 	for i := range cfg.Services {
 		svc := &cfg.Services[i]
-		for _, old := range orphans {
-			if found[svc.Name] == nil && samePackets(&old.Frontend, &svc.Frontend) {
-				found[svc.Name] = old
-			}
+		if found[svc.Name] != nil {
+			continue
+		}
+		if j := slices.IndexFunc(orphans, func(old *snapshot.Service) bool { return old.Overlaps(&svc.Frontend) }); j >= 0 {
+			found[svc.Name] = orphans[j]
+			orphans = slices.Delete(orphans, j, j+1)
 		}
 	}
 	return found
-}
-
-func samePackets(a, b *site.Frontend) bool {
-	return a.Protocol == b.Protocol && slices.Equal(a.Addresses, b.Addresses) && slices.Equal(a.Ports, b.Ports)
 }

@@ -1,6 +1,9 @@
 package decide
 
-import "fairlead/internal/site"
+import (
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
 
 // witness is what a backend and the balancers have said of the backend's connections in one service.
 type witness struct {
@@ -11,11 +14,11 @@ type witness struct {
 	entries uint64
 }
 
-func (s *step) witness(backend string) witness {
-	redirector, agent := s.in.Redirectors[backend]
-	w := witness{agent: agent, silent: redirector.Silent, entries: s.in.Entries[site.Membership{Service: s.svc.Name, Backend: backend}]}
+func (in *Inputs) witness(service string, b *snapshot.Backend) witness {
+	redirector, agent := in.Redirectors[b.Name]
+	w := witness{agent: agent, silent: redirector.Silent, entries: in.Entries[site.Membership{Service: service, Backend: b.Address}]}
 	if redirector.Usage != nil {
-		w.buckets, w.settled = redirector.Usage.Services[s.svc.Name], redirector.Usage.Settled
+		w.buckets, w.settled = redirector.Usage.Services[service], redirector.Usage.Settled
 	}
 	return w
 }
@@ -29,10 +32,8 @@ func (w *witness) connections() (n uint64) {
 }
 
 // Connections returns the number that a backend is known to hold for a service.
-func (in *Inputs) Connections(m site.Membership) uint64 {
-	s := step{in: in}
-	s.svc.Name = m.Service
-	w := s.witness(m.Backend)
+func (in *Inputs) Connections(service string, b *snapshot.Backend) uint64 {
+	w := in.witness(service, b)
 	return w.connections()
 }
 

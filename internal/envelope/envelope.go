@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 )
 
 // ErrDamaged marks data that no release wrote.
@@ -64,6 +65,9 @@ func (f Format[T]) Decode(data []byte) (*T, error) {
 
 // Same reports whether two values are stored alike, whatever their times' locations and their pointers.
 func Same[T any](a, b T) bool {
+	if reflect.DeepEqual(a, b) {
+		return true
+	}
 	first, errA := json.Marshal(a)
 	second, errB := json.Marshal(b)
 	return errA == nil && errB == nil && bytes.Equal(first, second)

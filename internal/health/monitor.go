@@ -16,6 +16,7 @@ import (
 
 	"fairlead/internal/site"
 	"fairlead/internal/tunnelprobe"
+	"fairlead/internal/wait"
 )
 
 // maxSockets keeps probes well inside the usual range of ephemeral ports.
@@ -84,7 +85,7 @@ func (m *Monitor) Set(cfg *site.Spec) {
 			c = &check{target: t}
 			fresh = append(fresh, c)
 		}
-		if old := m.members[member]; old != nil && old.address == t.address && c.tally.State == "" && c != old {
+		if old := m.members[member]; old != nil && c.tally.State == "" && c != old {
 			c.tally = tally{Verdict: old.tally.Verdict}
 		}
 		checks[t], members[member] = c, c
@@ -114,7 +115,7 @@ func targets(cfg *site.Spec) iter.Seq2[site.Membership, target] {
 				if t.Tunnel {
 					t.via = tunnelprobe.EntranceOf(s.Encap, cfg.Tunnel.Ports, b.Address)
 				}
-				if !yield(site.Membership{Service: s.Name, Backend: b.Name}, t) {
+				if !yield(site.Membership{Service: s.Name, Backend: b.Address}, t) {
 					return
 				}
 			}
@@ -156,12 +157,7 @@ func (m *Monitor) Verdicts() map[site.Membership]site.Verdict {
 // Changed fires when the State of a verdict changes, and when the routes change what Probers returns.
 func (m *Monitor) Changed() <-chan struct{} { return m.changed }
 
-func (m *Monitor) notify() {
-	select {
-	case m.changed <- struct{}{}:
-	default:
-	}
-}
+func (m *Monitor) notify() { wait.Wake(m.changed) }
 
 // Probers returns the local addresses that tunnel probes come from, in order.
 func (m *Monitor) Probers() []netip.Addr {

@@ -42,7 +42,7 @@ func services(all ...site.Service) *site.Spec {
 }
 
 func verdictOf(m *Monitor, backend netip.Addr) site.Verdict {
-	return m.Verdicts()[site.Membership{Service: "web", Backend: backend.String()}]
+	return m.Verdicts()[site.Membership{Service: "web", Backend: backend}]
 }
 
 // quick gives a check a short cycle.

@@ -140,7 +140,7 @@ func TestRedirectorAnswersTunnelProbes(t *testing.T) {
 				}
 				labtest.Eventually(t, "both encapsulations pass", func() bool {
 					return verdictOf(m, address).State == site.Up &&
-						m.Verdicts()[site.Membership{Service: "gue", Backend: address.String()}].State == site.Up
+						m.Verdicts()[site.Membership{Service: "gue", Backend: address}].State == site.Up
 				})
 			})
 		})

@@ -8,6 +8,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -41,21 +42,21 @@ func (l *Lab) conductorOf(h *Host) *Host {
 }
 
 // Report returns the last report of the host's agent, if the process that now runs has sent one.
-func (h *Host) Report(ctx context.Context) (api.Report, error) {
+func (h *Host) Report(ctx context.Context) (report.Report, error) {
 	status, err := h.lab.conductorOf(h).Status(ctx)
 	if err != nil {
-		return api.Report{}, err
+		return report.Report{}, err
 	}
 	return h.reportIn(&status)
 }
 
-func (h *Host) reportIn(status *api.Status) (api.Report, error) {
+func (h *Host) reportIn(status *api.Status) (report.Report, error) {
 	for _, agent := range status.Agents {
 		if agent.Name == h.Name && agent.Seen.After(h.started) {
 			return agent.Report, nil
 		}
 	}
-	return api.Report{}, fmt.Errorf("the agent on %s has not reported", h.Name)
+	return report.Report{}, fmt.Errorf("the agent on %s has not reported", h.Name)
 }
 
 // WaitReady waits until Ready has no complaint.

@@ -173,10 +173,10 @@ func (w *churn) configure() {
 	if w.Policy == Maglev || w.Policy == MaglevAlone || w.Policy == ECMP {
 		kind = site.Maglev
 	}
-	w.in.Config = configure(kind, w.Buckets, w.weights)
+	w.in.Spec = configure(kind, w.Buckets, w.weights)
 	if w.Policy == NoReports {
 		// The conductor expects no reports for a session service.
-		w.in.Config.Services[0].Hash = site.HashSession
+		w.in.Spec.Services[0].Hash = site.HashSession
 	}
 }
 

@@ -70,7 +70,7 @@ func (f Feedback) Run() (rounds []Round) {
 		w.speed = append(w.speed, 1+3*float64(n)/float64(f.Backends-1))
 		w.background = append(w.background, mostBackground*w.r.Float64())
 	}
-	w.in = decide.Inputs{Config: configure(site.Adaptive, f.Buckets, slices.Repeat([]int{1}, f.Backends))}
+	w.in = decide.Inputs{Spec: configure(site.Adaptive, f.Buckets, slices.Repeat([]int{1}, f.Backends))}
 	w.s = decide.Next(nil, w.in, w.now)
 	for range int(f.Long * f.PerBucket * float64(f.Buckets)) {
 		w.held = append(w.held, w.openLong(remaining(w.r, longLife)))

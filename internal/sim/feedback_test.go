@@ -31,8 +31,8 @@ func TestOverloadEndsWithoutOscillation(t *testing.T) {
 	const backends, fall, rise = 20, 6, 4
 	for _, kind := range []site.Table{site.Adaptive, site.Maglev} {
 		t.Run(string(kind), func(t *testing.T) {
-			in := decide.Inputs{Config: configure(kind, 4096, slices.Repeat([]int{1}, backends)), Health: map[site.Membership]site.Verdict{}}
-			in.Config.Services[0].Health = &site.HealthCheck{}
+			in := decide.Inputs{Spec: configure(kind, 4096, slices.Repeat([]int{1}, backends)), Health: map[site.Membership]site.Verdict{}}
+			in.Spec.Services[0].Health = &site.HealthCheck{}
 			in.Redirectors = map[string]decide.Redirector{}
 			s, streak, flips, fewest := decide.Next(nil, in, epoch), make([]int, backends), make([]int, backends), backends
 
@@ -42,7 +42,7 @@ func TestOverloadEndsWithoutOscillation(t *testing.T) {
 					demand = 1.3
 				}
 				for n, share := range sharesOf(&s.Services[0]) {
-					m := site.Membership{Service: serviceName, Backend: backendName(n)}
+					m := site.Membership{Service: serviceName, Backend: backendAddress(n)}
 					state, needed := site.Up, rise
 					if capacity := 0.9 + 0.2*float64(n)/backends; demand*share*backends > capacity {
 						state, needed = site.Failing, fall+n/2
@@ -55,7 +55,7 @@ func TestOverloadEndsWithoutOscillation(t *testing.T) {
 						in.Health[m], streak[n] = site.Verdict{State: state, Since: now}, 0
 					}
 					usage := &site.Usage{Settled: s.Sequence, Services: map[string]map[int]uint32{serviceName: {}}}
-					in.Redirectors[m.Backend] = decide.Redirector{Usage: usage}
+					in.Redirectors[backendName(n)] = decide.Redirector{Usage: usage}
 				}
 				in.Settled = s.Sequence
 				next, serving := decide.Next(s, in, now), 0

@@ -27,7 +27,9 @@ func newRand(seed, stream uint64) *rand.Rand { return rand.New(rand.NewPCG(seed,
 
 func backendName(n int) string { return fmt.Sprint("b", n) }
 
-// backendNumber is the inverse of the addresses that configure gives.
+func backendAddress(n int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)}) }
+
+// backendNumber is the inverse of backendAddress.
 func backendNumber(address netip.Addr) int {
 	a := address.As4()
 	return int(a[2])<<8 | int(a[3])
@@ -44,8 +46,7 @@ func configure(table site.Table, buckets int, weights []int) *site.Spec {
 	}
 	for n, weight := range weights {
 		if weight >= 0 {
-			address := netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)})
-			svc.Backends = append(svc.Backends, site.Backend{Name: backendName(n), Address: address, Weight: uint32(weight)})
+			svc.Backends = append(svc.Backends, site.Backend{Name: backendName(n), Address: backendAddress(n), Weight: uint32(weight)})
 		}
 	}
 	return &site.Spec{Services: []site.Service{svc}}

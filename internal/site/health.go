@@ -1,9 +1,16 @@
 package site
 
-import "time"
+import (
+	"net/netip"
+	"time"
+)
 
-// Membership names a backend of one service.
-type Membership struct{ Service, Backend string }
+// Membership is a backend of one service. The core knows a backend by its address alone: a name belongs to a host,
+// which is two backends while it moves to another address.
+type Membership struct {
+	Service string
+	Backend netip.Addr
+}
 
 // Verdict is the outcome of a backend's checks.
 type Verdict struct {

@@ -28,6 +28,11 @@ func (d *Drain) Covers(host string, role Role, service string) bool {
 	return d.Host == host && (d.Role == "" || d.Role == role) && (d.Service == "" || d.Service == service)
 }
 
+// Same reports whether two drains are one order, whatever their times.
+func (d *Drain) Same(o Drain) bool {
+	return d.Host == o.Host && d.Role == o.Role && d.Service == o.Service && d.Reason == o.Reason
+}
+
 // Drained reports whether any drain applies to a host in one role for one service.
 func (o *Overrides) Drained(host string, role Role, service string) bool {
 	for i := range o.Drains {

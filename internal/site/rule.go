@@ -168,21 +168,6 @@ func (p *Payload) check() error {
 	return nil
 }
 
-// CheckFilter says why rules, each of which passes Check, cannot be in force together.
-func CheckFilter(rules []Rule) error {
-	combinations := 0
-	for i := range rules {
-		combinations += rules[i].Combinations()
-	}
-	switch {
-	case len(rules) > MaxRules:
-		return fmt.Errorf("the filter would have more than %d rules; remove some, or join them by listing several sources", MaxRules)
-	case combinations > MaxCombinations:
-		return fmt.Errorf("the filter's lists would make more than %d combinations; use fewer, wider prefixes and ranges", MaxCombinations)
-	}
-	return nil
-}
-
 // Conditions describes in a line what the rule matches. Long lists are cut short.
 func (r *Rule) Conditions() string {
 	var words []string

@@ -1,6 +1,7 @@
 package site
 
 import (
+	"errors"
 	"net/netip"
 	"time"
 )
@@ -47,4 +48,14 @@ type Backend struct {
 type CatalogQuery struct {
 	Service string `json:"service"`
 	Tag     string `json:"tag,omitempty"`
+}
+
+// CheckKey says what is wrong with one key of a service, for a source that takes settings one by one.
+func (s Service) CheckKey(key string) error {
+	for _, p := range (&Spec{Services: []Service{s}}).Validate() {
+		if p.Path.Section == InServices && p.Path.Key == key {
+			return errors.New(p.Cause)
+		}
+	}
+	return nil
 }

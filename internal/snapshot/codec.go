@@ -27,8 +27,22 @@ func Decode(data []byte) (*Snapshot, error) {
 	return s, nil
 }
 
-// Validate checks what readers of a snapshot take for granted.
+// maxBuckets bounds the memory that a snapshot's tables take. No site of any release has more.
+const maxBuckets = 1 << 26
+
+// Validate checks what readers of a snapshot take for granted, and unpacks its tables. A snapshot that has been read
+// from JSON cannot be used before that.
 func (s *Snapshot) Validate() error {
+	buckets := 0
+	for i := range s.Services {
+		buckets += min(max(s.Services[i].Buckets, 0), maxBuckets+1)
+	}
+	if buckets > maxBuckets {
+		return fmt.Errorf("snapshot %d is %w: its tables have more than the limit of %d buckets in all", s.Sequence, envelope.ErrDamaged, maxBuckets)
+	}
+	if s.Intent != nil && s.Intent.File == nil {
+		return fmt.Errorf("snapshot %d is %w: its intent lacks the services file", s.Sequence, envelope.ErrDamaged)
+	}
 	for i := range s.Services {
 		svc := &s.Services[i]
 		err := svc.validate()

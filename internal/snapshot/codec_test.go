@@ -67,7 +67,7 @@ func TestInconsistentSnapshotIsDamaged(t *testing.T) {
 	for want, edit := range map[string]func(*Snapshot){
 		"out of order":     func(s *Snapshot) { slices.Reverse(s.Services) },
 		"wrong kind":       func(s *Snapshot) { s.Services[1].Slots = nil },
-		"should have 4":    func(s *Snapshot) { s.Services[1].Buckets = 4 },
+		"of 4 buckets":     func(s *Snapshot) { s.Services[1].Buckets = 4 },
 		"does not have":    func(s *Snapshot) { s.Services[1].Slots.Previous[0] = 2 },
 		"names 250.0.0.2,": func(s *Snapshot) { s.Services[0].Backends = s.Services[0].Backends[:1] },
 	} {

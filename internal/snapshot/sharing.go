@@ -1,7 +1,6 @@
 package snapshot
 
 import (
-	"net/netip"
 	"slices"
 )
 
@@ -12,8 +11,7 @@ func (s *Snapshot) Sharing(svc *Service) []*Service {
 	for n := 0; n < len(group); n++ {
 		for i := range s.Services {
 			other := &s.Services[i]
-			shares := slices.ContainsFunc(other.Addresses, func(p netip.Prefix) bool { return slices.ContainsFunc(group[n].Addresses, p.Overlaps) })
-			if shares && !slices.Contains(group, other) {
+			if other.SharesAddress(&group[n].Frontend) && !slices.Contains(group, other) {
 				group = append(group, other)
 			}
 		}

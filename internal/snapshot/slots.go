@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"cmp"
 	"compress/flate"
 	"encoding/base64"
 	"encoding/binary"
@@ -14,9 +15,6 @@ import (
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
-
-// bucketSize is the length of a bucket before compression.
-const bucketSize = 2 + 2 + 8
 
 // Slots is an adaptive table. Snapshots share it for as long as it stays the same, so it is never changed.
 type Slots struct {
@@ -50,22 +48,31 @@ func (s *Slots) MarshalText() ([]byte, error) {
 	return s.text, nil
 }
 
-// UnmarshalText reads what MarshalText wrote.
+// UnmarshalText only keeps the text. A few bytes of it can stand for megabytes, so it is not unpacked until the sizes
+// of all the snapshot's tables have been checked.
 func (s *Slots) UnmarshalText(text []byte) error {
-	packed := base64.NewDecoder(base64.StdEncoding, bytes.NewReader(text))
-	data, err := io.ReadAll(io.LimitReader(flate.NewReader(packed), site.MaxBuckets*bucketSize+1))
-	if err != nil {
-		return fmt.Errorf("unpack a table: %w", err)
+	s.once.Do(func() { s.text = bytes.Clone(text) })
+	return nil
+}
+
+// unpack makes the columns from the text, unless they are there.
+func (s *Slots) unpack(buckets int) error {
+	if s.Current != nil {
+		return nil
 	}
-	if len(data)%bucketSize != 0 {
-		return errors.New("a table is cut short or too large")
-	}
-	n, r := len(data)/bucketSize, bytes.NewReader(data)
-	s.Current, s.Previous, s.Changed = make([]uint16, n), make([]uint16, n), make([]uint64, n)
-	return errors.Join(
+	r := flate.NewReader(base64.NewDecoder(base64.StdEncoding, bytes.NewReader(s.text)))
+	s.Current, s.Previous, s.Changed = make([]uint16, buckets), make([]uint16, buckets), make([]uint64, buckets)
+	err := cmp.Or(
 		binary.Read(r, binary.LittleEndian, s.Current),
 		binary.Read(r, binary.LittleEndian, s.Previous),
 		binary.Read(r, binary.LittleEndian, s.Changed))
+	if err != nil {
+		return fmt.Errorf("unpack its table of %d buckets: %w", buckets, err)
+	}
+	if _, err := io.ReadFull(r, make([]byte, 1)); !errors.Is(err, io.EOF) {
+		return fmt.Errorf("its table does not end after %d buckets", buckets)
+	}
+	return nil
 }
 
 func (s *Slots) validate(svc *Service) error {
@@ -74,8 +81,12 @@ func (s *Slots) validate(svc *Service) error {
 		return errors.New("its table is of the wrong kind")
 	case s == nil:
 		return nil
-	case len(s.Current) != svc.Buckets || svc.Buckets == 0 || svc.Buckets&(svc.Buckets-1) != 0:
-		return fmt.Errorf("its table has %d buckets, where it should have %d, a power of two", len(s.Current), svc.Buckets)
+	}
+	if err := (site.Service{Frontend: svc.Frontend}).CheckKey("buckets"); err != nil {
+		return err
+	}
+	if err := s.unpack(svc.Buckets); err != nil {
+		return err
 	}
 	stray := func(backend uint16) bool { return backend != table.None && int(backend) >= len(svc.Backends) }
 	if slices.ContainsFunc(s.Current, stray) || slices.ContainsFunc(s.Previous, stray) {

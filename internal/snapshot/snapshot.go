@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
@@ -26,6 +27,8 @@ type ID struct {
 // Snapshot is the desired state of a site. It is never changed once published.
 type Snapshot struct {
 	ID
+	// Site is the site's name. It is empty where a conductor or an agent of format 1 wrote the snapshot, and so is Intent.
+	Site    string      `json:"site,omitempty"`
 	Created time.Time   `json:"created"`
 	Reason  string      `json:"reason"`
 	Tunnel  site.Tunnel `json:"tunnel"`
@@ -39,6 +42,16 @@ type Snapshot struct {
 	Filter []site.Rule `json:"filter,omitempty"`
 	// Services are in order of name.
 	Services []Service `json:"services"`
+	// Intent is what the rest was made from, for a conductor that adopts the snapshot.
+	Intent *site.Intent `json:"intent,omitempty"`
+}
+
+// SiteName returns Site, or else the name that a site with this key gets by default.
+func (s *Snapshot) SiteName() string {
+	if s.Site != "" {
+		return s.Site
+	}
+	return "site-" + envelope.Checksum(s.Key[:])[:8]
 }
 
 // Summary is what a list of snapshots shows of each.

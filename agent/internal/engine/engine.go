@@ -78,19 +78,27 @@ type Counters struct {
 	Backends   map[netip.Addr]ebpf.Traffic
 	Drops      map[string]uint64
 	Rules      map[string]ebpf.RuleStats
-	// Entries counts IPVS's connection entries by service and backend, leaving out those with none.
-	Entries map[string]map[string]uint64
+	// Entries are by service.
+	Entries map[string]Entries
 	// Writes counts changes to the kernel by driver, and Drift those passes in which they were repairs.
 	Writes, Drift map[string]uint64
 	// Problems are the current ones that belong to no one service.
 	Problems []string
 }
 
+// Entries counts IPVS's connection entries for one service.
+type Entries struct {
+	// ByBackend leaves out the backends with none.
+	ByBackend map[netip.Addr]uint64
+	// Old counts those that were made under an earlier table.
+	Old uint64
+}
+
 // NewCounters returns counters whose maps are empty and ready for use.
 func NewCounters() Counters {
 	return Counters{
 		Traffic: map[string]ebpf.Traffic{}, Backends: map[netip.Addr]ebpf.Traffic{}, Drops: map[string]uint64{},
-		Rules: map[string]ebpf.RuleStats{}, Entries: map[string]map[string]uint64{},
+		Rules: map[string]ebpf.RuleStats{}, Entries: map[string]Entries{},
 		Writes: map[string]uint64{}, Drift: map[string]uint64{},
 	}
 }

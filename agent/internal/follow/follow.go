@@ -14,8 +14,10 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/consul"
+	"fairlead/internal/report"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/statefile"
+	"fairlead/internal/wait"
 )
 
 const (
@@ -46,8 +48,8 @@ type Follower struct {
 	mu               sync.Mutex
 	view             View
 	pollErr, saveErr error
-	report           *api.Report
-	receipt          api.Receipt
+	report           *report.Report
+	receipt          report.Receipt
 }
 
 // New returns a follower that starts from the snapshot in the state directory. It asks for the client anew for each
@@ -76,22 +78,22 @@ func (f *Follower) View() View {
 func (f *Follower) Changed() <-chan struct{} { return f.changed }
 
 // Report queues a report for the conductor, in place of any that has not gone out yet.
-func (f *Follower) Report(report *api.Report) {
+func (f *Follower) Report(report *report.Report) {
 	f.mu.Lock()
 	f.report = report
 	f.mu.Unlock()
-	signal(f.unsent)
+	wait.Wake(f.unsent)
 }
 
 // LastReport returns the last argument of Report, or nil.
-func (f *Follower) LastReport() *api.Report {
+func (f *Follower) LastReport() *report.Report {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.report
 }
 
 // Receipt returns the conductor's answer to the last report that reached it.
-func (f *Follower) Receipt() api.Receipt {
+func (f *Follower) Receipt() report.Receipt {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.receipt
@@ -102,7 +104,8 @@ func (f *Follower) Run(ctx context.Context) {
 	var wg sync.WaitGroup
 	wg.Go(func() { f.sendReports(ctx) })
 	for inTouch := false; ctx.Err() == nil; {
-		if inTouch = f.poll(ctx, inTouch); !inTouch {
+		inTouch = f.poll(ctx, inTouch)
+		if !inTouch {
 			pause(ctx)
 		}
 	}
@@ -121,7 +124,8 @@ func (f *Follower) poll(ctx context.Context, inTouch bool) bool {
 	if err != nil && f.pollErr == nil {
 		f.log.Warn("out of touch with the conductor; forwarding goes on", "cause", err)
 	}
-	if f.pollErr = err; err == nil {
+	f.pollErr = err
+	if err == nil {
 		f.view.Snapshot, f.view.Synced = s, true
 	}
 	unsaved := f.saveErr != nil
@@ -132,10 +136,10 @@ func (f *Follower) poll(ctx context.Context, inTouch bool) bool {
 
 	if !inTouch {
 		f.log.Info("in touch with the conductor", "sequence", s.Sequence)
-		signal(f.unsent)
+		wait.Wake(f.unsent)
 	}
 	if s != before.Snapshot || !before.Synced {
-		signal(f.changed)
+		wait.Wake(f.changed)
 	}
 	if s != before.Snapshot || unsaved {
 		f.save(s)
@@ -189,7 +193,7 @@ func (f *Follower) sendReports(ctx context.Context) {
 		cancel()
 		if err != nil {
 			pause(ctx)
-			signal(f.unsent)
+			wait.Wake(f.unsent)
 			continue
 		}
 		f.mu.Lock()
@@ -198,17 +202,7 @@ func (f *Follower) sendReports(ctx context.Context) {
 	}
 }
 
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 // pause waits before a retry, by a random amount so that a site's agents do not come back all at once.
 func pause(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(retryTime/2 + rand.N(retryTime)):
-	}
+	wait.Sleep(ctx, retryTime/2+rand.N(retryTime))
 }

@@ -1,12 +1,13 @@
-// Package store keeps a conductor's state.
+// Package store is the contract of the places that keep a conductor's state. One test holds all of them to it.
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
+	"fairlead/internal/decide"
 	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -14,53 +15,28 @@ import (
 
 // State is all that a conductor must not forget.
 type State struct {
-	// Config is the last accepted services file.
-	Config   *site.Spec         `json:"config"`
+	site.Intent
 	Snapshot *snapshot.Snapshot `json:"snapshot"`
-	// File is the services file on disk as it was when Config was accepted.
-	File File `json:"file,omitzero"`
-	// Contributions are what each source of services last gave, by the source's name.
-	Contributions map[string]Contribution `json:"contributions,omitempty"`
 	// Agents are those that have reported, so that a new conductor waits for them.
-	Agents []Agent `json:"agents,omitempty"`
+	Agents []decide.KnownAgent `json:"agents,omitempty"`
 	// History has the last snapshots, newest first.
 	History []snapshot.Summary `json:"history,omitempty"`
 }
 
-// File tells a starting conductor whether its services file has changed.
-type File struct {
-	// Reader names the conductor that read it.
-	Reader   string    `json:"reader"`
-	Checksum string    `json:"checksum"`
-	Read     time.Time `json:"read"`
-}
-
-// Contribution is what a source adds to the services file.
-type Contribution struct {
-	Services []site.Service `json:"services,omitempty"`
-	// Backends replace those of the file's services, by service name.
-	Backends map[string][]site.Backend `json:"backends,omitempty"`
-}
-
-// Agent is what is remembered of an agent.
-type Agent struct {
-	Name  string      `json:"name"`
-	Roles []site.Role `json:"roles"`
-	// Lost is when it was last heard, if it has been silent for longer than planned changes wait.
-	Lost time.Time `json:"lost,omitzero"`
-}
-
 // Store is where a State is kept.
 type Store interface {
+	// Shared reports whether other conductors may use the store too. If not, Lead returns at once.
+	Shared() bool
 	// Lead waits until this conductor is the active one, and tells others that url reaches it. The context that it
 	// returns ends when that is no longer so. Load and Save are called only meanwhile; resign lets a standby take over.
 	Lead(ctx context.Context, url string) (active context.Context, resign func(), err error)
 	// Leader returns the URL of the active conductor, or "" while there is none.
 	Leader(ctx context.Context) (string, error)
-	// Load returns the stored state, or nil if there is none.
+	// Load returns the stored state, or nil if there is none. Damaged state counts as none, since the agents have the
+	// snapshot.
 	Load(ctx context.Context) (*State, error)
-	// Save replaces the stored state, wholly or not at all. Once another conductor may be active it fails with
-	// ErrDeposed.
+	// Save replaces the stored state, wholly or not at all. Once the term is over, or another conductor may be active,
+	// it fails with ErrDeposed.
 	Save(ctx context.Context, state *State) error
 }
 
@@ -72,18 +48,15 @@ var format = envelope.Format[State]{Kind: "conductor state", Version: 1}
 // Encode returns the stored form of a state.
 func Encode(state *State) ([]byte, error) { return format.Encode(state) }
 
-// Decode reads what Encode wrote.
-func Decode(data []byte) (*State, error) {
+// Decode reads what Encode wrote. A store that keeps the snapshot apart passes it in.
+func Decode(data []byte, apart *snapshot.Snapshot) (*State, error) {
 	state, err := format.Decode(data)
 	if err != nil {
 		return nil, err
 	}
-	return state, state.check()
-}
-
-func (state *State) check() error {
-	if state.Config == nil || state.Snapshot == nil {
-		return fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", envelope.ErrDamaged)
+	state.Snapshot = cmp.Or(apart, state.Snapshot)
+	if state.File == nil || state.Snapshot == nil {
+		return nil, fmt.Errorf("conductor state is %w: it lacks its config or its snapshot", envelope.ErrDamaged)
 	}
-	return state.Snapshot.Validate()
+	return state, state.Snapshot.Validate()
 }

@@ -7,6 +7,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/config"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 )
 
@@ -76,7 +77,7 @@ func (c *check) running(s *siteFacts) bool {
 }
 
 // report returns the running agent's last report, or nil.
-func (f *facts) report() *api.Report {
+func (f *facts) report() *report.Report {
 	agents := f.site.status.Agents
 	if i := slices.IndexFunc(agents, func(a api.AgentStatus) bool { return a.Name == f.agent.Name && !a.Silent && a.Version != "" }); i >= 0 {
 		return &agents[i].Report
@@ -122,7 +123,7 @@ func judgeBGP(f *facts) []Finding {
 		return c.findings
 	}
 	level := Failure
-	if slices.ContainsFunc(r.Peers, func(p api.PeerReport) bool { return p.State == api.PeerEstablished }) {
+	if slices.ContainsFunc(r.Peers, func(p report.Peer) bool { return p.State == report.PeerEstablished }) {
 		level = Warning
 	}
 	for _, p := range r.Peers {
@@ -131,7 +132,7 @@ func judgeBGP(f *facts) []Finding {
 			message += ": " + p.Problem
 		}
 		switch {
-		case p.State != api.PeerEstablished:
+		case p.State != report.PeerEstablished:
 			c.add(level, message, "see that the router takes this host as a neighbour, with the same AS numbers and password; docs/bgp.md has samples")
 		case p.Problem != "":
 			c.add(Warning, message, "turn on both families on the router, and set the peer's `next_hop` for one that has none")

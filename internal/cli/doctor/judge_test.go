@@ -16,6 +16,7 @@ import (
 	"fairlead/internal/config"
 	"fairlead/internal/host/localvip"
 	"fairlead/internal/host/sysctl"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/iptables"
 	"fairlead/ipvs"
@@ -53,8 +54,8 @@ func healthy(t *testing.T) *facts {
 			xdp: xdpFacts{attached: true, program: "fl_xdp_0123abcd"},
 		}}},
 		iptables: iptablesFacts{installed: true, flavor: iptables.NFT, hasRules: map[iptables.Flavor]bool{}, drops: map[iptables.Flavor]bool{}},
-		site: siteFacts{services: parsed, status: api.Status{Agents: []api.AgentStatus{{Report: api.Report{
-			Name: "me", Version: "1", Peers: []api.PeerReport{{State: api.PeerEstablished}},
+		site: siteFacts{services: parsed, status: api.Status{Agents: []api.AgentStatus{{Report: report.Report{
+			Name: "me", Version: "1", Peers: []report.Peer{{State: report.PeerEstablished}},
 		}}}}},
 	}
 	for module := range moduleOptions {
@@ -139,7 +140,7 @@ func TestJudgements(t *testing.T) {
 		"a diverged kernel": {func(f *facts) { f.site.status.Agents[0].Diverged = "why" }, []string{"failure agent: why"}},
 		"no session":        {func(f *facts) { f.site.status.Agents[0].Peers[0].State = "active" }, []string{"failure bgp: is active"}},
 		"one session of two": {func(f *facts) {
-			f.site.status.Agents[0].Peers = append(f.site.status.Agents[0].Peers, api.PeerReport{State: "idle"})
+			f.site.status.Agents[0].Peers = append(f.site.status.Agents[0].Peers, report.Peer{State: "idle"})
 		}, []string{"warning bgp: is idle"}},
 
 		"room for FOU alone": {func(f *facts) { f.tunnels[0].mtu, f.tunnels[1].mtu = 1528, 1528 }, []string{"warning tunnel: b: gue port 19523 needs an MTU of 1540"}},

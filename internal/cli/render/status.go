@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -134,8 +135,8 @@ func (p *page) agents(s *api.Status, now time.Time) {
 		}
 		p.row(a.Name, abridge(a.Roles, text), applied, age(a.Seen, now)+" ago",
 			cmp.Or(abridge(slices.Sorted(maps.Keys(engines)), text), "-"),
-			fraction(a.Services, func(s api.ServiceReport) bool { return s.Announced }),
-			fraction(a.Peers, func(p api.PeerReport) bool { return p.State == api.PeerEstablished }),
+			fraction(a.Services, func(s report.Service) bool { return s.Announced }),
+			fraction(a.Peers, func(p report.Peer) bool { return p.State == report.PeerEstablished }),
 			fmt.Sprint(repairs))
 	}
 	for _, a := range s.Agents {
@@ -189,7 +190,7 @@ func Notes(s *api.Status) []string {
 }
 
 // serviceNotes has one line for all the services that share a cause, such as an engine that the host lacks.
-func serviceNotes(services []api.ServiceReport) (notes []string) {
+func serviceNotes(services []report.Service) (notes []string) {
 	names := map[string][]string{}
 	for _, svc := range services {
 		if svc.Error != "" {

@@ -7,10 +7,11 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/report"
 )
 
 func TestServicesWithOneCauseShareANote(t *testing.T) {
-	report := api.Report{Name: "lb1", Version: "1", Synced: true, Services: []api.ServiceReport{
+	report := report.Report{Name: "lb1", Version: "1", Synced: true, Services: []report.Service{
 		{Name: "dns", Note: "runs on xdp"}, {Name: "fine"}, {Name: "mail", Error: "no route"}, {Name: "web", Note: "runs on xdp"},
 	}}
 	want := []string{"lb1: service dns runs on xdp; likewise web", "lb1: service mail is not forwarded: no route"}
@@ -20,7 +21,7 @@ func TestServicesWithOneCauseShareANote(t *testing.T) {
 }
 
 func TestPastDropsAreCountersAndNotProblems(t *testing.T) {
-	report := api.Report{Name: "lb1", Version: "1", Synced: true, Drops: map[string]uint64{"no_service": 2, "too_big": 0}}
+	report := report.Report{Name: "lb1", Version: "1", Synced: true, Drops: map[string]uint64{"no_service": 2, "too_big": 0}}
 	status := &api.Status{Agents: []api.AgentStatus{{Report: report}}}
 	if notes := Notes(status); len(notes) > 0 {
 		t.Errorf("two dropped pings left the notes %q", notes)

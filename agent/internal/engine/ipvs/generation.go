@@ -189,15 +189,15 @@ func reachable(s *snapshot.Service) map[netip.Addr]bool {
 	return aliases
 }
 
-// backendNames maps the aliases of a service's backends, in the families that it serves, to their names.
-func backendNames(s *snapshot.Service) map[netip.Addr]string {
-	names := make(map[netip.Addr]string, len(s.Backends))
+// backendAddresses maps the aliases of a service's backends, in the families that it serves, to their addresses.
+func backendAddresses(s *snapshot.Service) map[netip.Addr]netip.Addr {
+	addresses := make(map[netip.Addr]netip.Addr, len(s.Backends))
 	for _, family := range families(s.Addresses) {
 		for _, b := range s.Backends {
 			if b.Alias.Is4() {
-				names[aliasIn(family, b.Alias)] = b.Name
+				addresses[aliasIn(family, b.Alias)] = b.Address
 			}
 		}
 	}
-	return names
+	return addresses
 }

@@ -120,7 +120,7 @@ func TestRetire(t *testing.T) {
 		for _, s := range keep {
 			var members string
 			for _, d := range s.Destinations {
-				members += backendNames(&all)[d.Address]
+				members += all.Backends[slices.IndexFunc(all.Backends, func(b snapshot.Backend) bool { return b.Alias == d.Address })].Name
 			}
 			tables = append(tables, members)
 		}
@@ -152,7 +152,7 @@ func TestLedger(t *testing.T) {
 			kernel = append(kernel, live(uint32(n), s, c))
 		}
 		l = l.next([]snapshot.Service{s}, kernel, owning(1), start.Add(time.Duration(step.second)*time.Second))
-		if got := l.services["web"]; got.Backends["a"] != step.want || got.Counters != step.want {
+		if got := l.services["web"]; got.Backends[s.Backends[0].Address] != step.want || got.Counters != step.want {
 			t.Errorf("%s: %+v, want %+v", step.name, got, step.want)
 		}
 	}

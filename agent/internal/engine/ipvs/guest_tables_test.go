@@ -35,7 +35,7 @@ func (s *twoBalancers) forwards(t *testing.T) {
 	}
 	labtest.Eventually(t, "every backend's traffic to be counted", func() bool {
 		b := s.lb1.stats(t).Services["web"].Backends
-		return b["a"].Bytes > 60000 && b["b"].Bytes > 60000 && b["c"].Bytes > 60000
+		return b[s.web.Backends[0].Address].Bytes > 60000 && b[s.web.Backends[1].Address].Bytes > 60000 && b[s.web.Backends[2].Address].Bytes > 60000
 	})
 }
 
@@ -100,11 +100,11 @@ func (s *twoBalancers) drains(t *testing.T) {
 			t.Errorf("a new connection went to %s, want %s", conn.Answer.Backend, want)
 		}
 	}
-	if got := s.lb1.stats(t).Services["web"]; got.Generations != 4 || got.Backends["a"].Connections != 2 {
+	if got := s.lb1.stats(t).Services["web"]; got.Generations != 4 || got.Backends[s.web.Backends[0].Address].Connections != 2 {
 		t.Errorf("during the drain: %+v, want 4 generations and 2 connections on a", got)
 	}
 	s.lb1.apply(t, handedOver(drained))
-	if got := s.lb1.stats(t).Services["web"]; got.Generations != 2 || got.Backends["a"].Connections != 0 {
+	if got := s.lb1.stats(t).Services["web"]; got.Generations != 2 || got.Backends[s.web.Backends[0].Address].Connections != 0 {
 		t.Errorf("once handed over: %+v, want 2 generations and no connection on a", got)
 	}
 }

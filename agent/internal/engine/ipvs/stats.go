@@ -30,8 +30,9 @@ type ServiceStats struct {
 	Counters
 	// Generations is the number of tables in the kernel: one per family, and the old ones.
 	Generations int
-	// Backends are keyed by name.
-	Backends map[string]Counters
+	// OldConnections are those of the Connections that are in an old table.
+	OldConnections uint64
+	Backends       map[netip.Addr]Counters
 }
 
 // Counters describes the traffic from clients. Packets and Bytes lag by up to two seconds, and do not fall when a
@@ -62,12 +63,13 @@ func (e *Engine) Counters() engine.Counters {
 	for i := range e.services {
 		svc := &e.services[i]
 		counted := e.stats.Services[svc.Name]
-		c.Traffic[svc.Name], c.Entries[svc.Name] = ebpf.Traffic{Packets: counted.Packets, Bytes: counted.Bytes}, map[string]uint64{}
+		c.Traffic[svc.Name] = ebpf.Traffic{Packets: counted.Packets, Bytes: counted.Bytes}
+		c.Entries[svc.Name] = engine.Entries{ByBackend: map[netip.Addr]uint64{}, Old: counted.OldConnections}
 		for _, b := range svc.Backends {
-			own := counted.Backends[b.Name]
+			own := counted.Backends[b.Address]
 			c.AddBackend(b.Address, ebpf.Traffic{Packets: own.Packets, Bytes: own.Bytes})
 			if own.Connections > 0 {
-				c.Entries[svc.Name][b.Name] = own.Connections
+				c.Entries[svc.Name].ByBackend[b.Address] = own.Connections
 			}
 		}
 	}
@@ -131,14 +133,14 @@ func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, owne
 	}
 	for i := range services {
 		s := &services[i]
-		old, names := l.services[s.Name], backendNames(s)
+		old, addresses := l.services[s.Name], backendAddresses(s)
 		stats := ServiceStats{
 			Counters:    Counters{Packets: old.Packets, Bytes: old.Bytes},
 			Generations: len(generations[s.Name]),
-			Backends:    make(map[string]Counters, len(s.Backends)),
+			Backends:    make(map[netip.Addr]Counters, len(s.Backends)),
 		}
 		for _, b := range s.Backends {
-			stats.Backends[b.Name] = Counters{Packets: old.Backends[b.Name].Packets, Bytes: old.Backends[b.Name].Bytes}
+			stats.Backends[b.Address] = Counters{Packets: old.Backends[b.Address].Packets, Bytes: old.Backends[b.Address].Bytes}
 		}
 		for _, g := range generations[s.Name] {
 			for alias, counters := range g.Counters {
@@ -150,8 +152,11 @@ func (l ledger) next(services []snapshot.Service, live []ipvs.ServiceStats, owne
 				}
 				more.Connections = r.connections(&s.Frontend, now)
 				next.booked[at], stats.Counters = r, stats.plus(more)
-				if name, ok := names[alias]; ok {
-					stats.Backends[name] = stats.Backends[name].plus(more)
+				if !owners.Generations[g.Mark].Active {
+					stats.OldConnections += more.Connections
+				}
+				if address, ok := addresses[alias]; ok {
+					stats.Backends[address] = stats.Backends[address].plus(more)
 				}
 			}
 		}

@@ -1,0 +1,171 @@
+package decide
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// adoptionTime is how long after its start a conductor takes an agent's tables for better than its own.
+// By then it has made decisions that agents act on, and a latecomer's snapshot is history.
+const adoptionTime = 2 * time.Minute
+
+// Lacks reports whether a snapshot is one that the conductor's stored state had lost, or never had.
+func (t *Term) Lacks(id snapshot.ID) bool { return id.Origin != t.Origin && id.Sequence > t.Inherited }
+
+// Stranger is an agent that has offered a snapshot of another site.
+type Stranger struct {
+	agent, theirs, ours string
+	// joins says that it forwards this site's VIPs to this site's backends, and so is given this site's snapshot.
+	joins bool
+	seen  time.Time
+}
+
+func (s Stranger) Error() string {
+	text := fmt.Sprintf("the snapshot of agent %s is refused: it is of site %q, and this is %q", cmp.Or(s.agent, "(unnamed)"), s.theirs, s.ours)
+	if s.joins {
+		return text + "; it has the same services, so the agent is given this site's"
+	}
+	return text + `; mend the agent's "conductor", or to move it here, stop it and delete its ` + snapshot.File
+}
+
+// Screen judges which site an agent's snapshot is of. It refuses the agent if that is another, with other services.
+func (r *Roster) Screen(s *State, offered *snapshot.Snapshot, agent string, now time.Time) error {
+	if !s.owns(offered, now) {
+		r.strangers[offered.ID] = Stranger{theirs: fmt.Sprintf("%.*s", site.MaxNameLength, offered.SiteName()), ours: s.Snapshot.SiteName(), joins: s.resembles(offered), seen: now}
+	}
+	return r.Admit(offered.ID, agent, now)
+}
+
+// Admit refuses an agent whose snapshot Screen has refused. The name may be empty.
+func (r *Roster) Admit(have snapshot.ID, agent string, now time.Time) error {
+	stranger, found := r.strangers[have]
+	if !found {
+		return nil
+	}
+	if site.CheckName(agent) == nil {
+		stranger.agent = agent
+	}
+	stranger.seen = now
+	r.strangers[have] = stranger
+	if stranger.joins {
+		return nil
+	}
+	if r.agents[agent].Applied == have {
+		delete(r.agents, agent)
+	}
+	return refuse(Foreign, "%v", stranger)
+}
+
+// owns reports whether a snapshot is of this site. A conductor that has started with no state has made up its key, and
+// unless its file gives one its name too, so it can only go by the services.
+func (s *State) owns(offered *snapshot.Snapshot, now time.Time) bool {
+	if offered.Key == s.Snapshot.Key || offered.SiteName() == s.Snapshot.SiteName() {
+		return true
+	}
+	named := s.Site != "" && offered.Site != ""
+	return s.Inherited == 0 && now.Sub(s.Started) < adoptionTime && !named && s.resembles(offered)
+}
+
+// resembles reports whether a snapshot could have come from this conductor's services file.
+func (s *State) resembles(offered *snapshot.Snapshot) bool {
+	if len(s.Intent.File.Services) == 0 || (offered.Intent != nil && offered.Intent.OnDisk.Checksum == s.Intent.OnDisk.Checksum) {
+		return true
+	}
+	theirs := map[netip.Addr]bool{}
+	for i := range offered.Services {
+		for _, b := range offered.Services[i].Backends {
+			theirs[b.Address] = true
+		}
+	}
+	// Anycast sites have the same VIPs, so a backend must be the same too.
+	return slices.ContainsFunc(s.Intent.File.Services, func(own site.Service) bool {
+		return (own.FromCatalog() || slices.ContainsFunc(own.Backends, func(b site.Backend) bool { return theirs[b.Address] })) &&
+			slices.ContainsFunc(offered.Services, func(other snapshot.Service) bool { return own.SharesAddress(&other.Frontend) })
+	})
+}
+
+// Adopt carries on from an agent's snapshot: from all of it if it is this site's and comes in time, and otherwise just
+// from its number, so that the agent takes the next for newer. It reports whether the intent was replaced.
+func (s *State) Adopt(offered *snapshot.Snapshot, now time.Time) (newIntent bool, err error) {
+	if !s.Lacks(offered.ID) {
+		return false, nil
+	}
+	base := *s.Snapshot
+	sequence := max(base.Sequence, offered.Sequence) + 1
+	if s.owns(offered, now) && now.Sub(s.Started) < adoptionTime {
+		newIntent = !s.edited
+		if err := s.adoptIntent(offered, now); err != nil {
+			return false, err
+		}
+		base = *offered
+		base.Reason, base.Site = "adopted from an agent", cmp.Or(s.Site, offered.SiteName())
+		s.Overrides, s.adopted = laterOverrides(offered.Overrides, s.Overrides, s.Started), now
+	}
+	base.ID = snapshot.ID{Sequence: sequence, Origin: s.Origin}
+	base.Created = now.Round(0).UTC()
+	s.Snapshot, s.Inherited = &base, offered.Sequence
+	return newIntent, nil
+}
+
+// adoptIntent takes the snapshot's intent, but keeps a services file that an operator has given this conductor.
+func (s *State) adoptIntent(offered *snapshot.Snapshot, now time.Time) error {
+	next := s.recoverIntent(offered)
+	if s.edited {
+		next.File, next.OnDisk = s.Intent.File, s.Intent.OnDisk
+	}
+	edited := s.edited
+	// The guard protects what runs, and what runs is the offered snapshot.
+	_, err := s.Accept(next, true, now)
+	s.edited = edited
+	if offered.Intent == nil {
+		return nil // what was recovered clashes with the file, which then stands alone
+	}
+	return err
+}
+
+// recoverIntent returns a snapshot's intent. Format 1 has none, so the services that only such a snapshot has are
+// rebuilt from their tables. They lose their health checks, which is better than losing them.
+func (s *State) recoverIntent(offered *snapshot.Snapshot) site.Intent {
+	if offered.Intent != nil {
+		return *offered.Intent
+	}
+	next, file := *s.Intent, *s.Intent.File
+	file.Services = slices.Clone(file.Services)
+	var cluster site.Contribution
+	for _, svc := range offered.Services {
+		if slices.ContainsFunc(s.Intent.File.Services, func(own site.Service) bool { return own.Name == svc.Name || own.Overlaps(&svc.Frontend) }) {
+			continue
+		}
+		recovered := site.Service{Frontend: svc.Frontend}
+		for _, b := range svc.Backends {
+			if b.Weight > 0 {
+				recovered.Backends = append(recovered.Backends, site.Backend{Name: b.Name, Address: b.Address, Weight: b.Weight})
+			}
+		}
+		if strings.Contains(svc.Name, "/") && slices.Contains(s.Sources, site.FromKubernetes) {
+			cluster.Services = append(cluster.Services, recovered)
+		} else {
+			file.Services = append(file.Services, recovered)
+		}
+	}
+	next.File = &file
+	return withContribution(next, site.FromKubernetes, cluster)
+}
+
+// laterOverrides adds to the adopted overrides the drains that were ordered since a time.
+func laterOverrides(adopted, own site.Overrides, since time.Time) site.Overrides {
+	adopted.Drains = slices.Clone(adopted.Drains)
+	for _, d := range own.Drains {
+		if !d.Since.Before(since) && !slices.ContainsFunc(adopted.Drains, d.Same) {
+			adopted.Drains = append(adopted.Drains, d)
+		}
+	}
+	return adopted
+}

@@ -1,0 +1,148 @@
+package decide
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"fairlead/internal/report"
+	"fairlead/internal/site"
+)
+
+// Fleet is what the agents' reports add up to.
+type Fleet struct {
+	// Agents are in order of name.
+	Agents []Agent
+	// Settled is the newest snapshot that every agent worth waiting for has applied.
+	Settled uint64
+	// Behind names the agents that changes wait for, and Abandoned those that are behind too and have had their time.
+	Behind, Abandoned []string
+	// Redirectors are the backends that run the agent, by name. Any other is a stock backend.
+	Redirectors map[string]Redirector
+	// Entries counts the connection entries that IPVS holds for each backend, over all balancers.
+	Entries map[site.Membership]uint64
+	// OnXDP has the services that some balancer runs on XDP although they name IPVS.
+	OnXDP map[string]bool
+	// Warnings are about agents that need an operator.
+	Warnings []string
+}
+
+// Redirector is what is known of a backend's agent.
+type Redirector struct {
+	// Silent says that it has not reported for longer than planned changes wait.
+	Silent bool
+	// Usage is its last list of connections, however old, or nil.
+	Usage *site.Usage
+}
+
+// Observe replaces the Fleet with what a roll call shows.
+func (s *State) Observe(roll Roll) {
+	s.Fleet = Fleet{Agents: slices.Clone(roll.agents), Redirectors: map[string]Redirector{}, Entries: map[site.Membership]uint64{}, OnXDP: map[string]bool{}}
+	slices.SortFunc(s.Agents, func(a, b Agent) int { return cmp.Compare(a.Name, b.Name) })
+	if s.Snapshot == nil {
+		return
+	}
+	s.Settled = s.Snapshot.Sequence
+	for i := range s.Agents {
+		a := &s.Agents[i]
+		a.Silent = roll.now.Sub(a.Seen) > s.AgentTimeout
+		s.observeProgress(a, roll.now)
+		if !a.Silent {
+			s.observeServices(a)
+		}
+		// Hosts that each have a conductor inside agree only if none holds a change back for its own connections.
+		if a.Is(site.RoleBackend) && (!s.Inside || len(s.Agents) > 1) {
+			s.Redirectors[a.Name] = Redirector{Silent: a.Silent, Usage: a.Usage}
+		}
+	}
+	if roll.now.Sub(s.adopted) <= s.AgentTimeout && !s.Inside {
+		s.presumeAgents()
+	}
+	for _, stranger := range roll.strangers {
+		s.Warnings = append(s.Warnings, stranger.Error())
+	}
+	slices.Sort(s.Warnings)
+	slices.Sort(s.Behind)
+}
+
+func (s *State) observeProgress(a *Agent, now time.Time) {
+	warn := func(format string, args ...any) { s.Warnings = append(s.Warnings, fmt.Sprintf(format, args...)) }
+	if now.Sub(a.twinned) <= s.AgentTimeout {
+		warn("two agents are named %s, so changes do not wait for both and may break connections; give each its own name", a.Name)
+	}
+	if a.Silent {
+		warn("agent %s has been silent for %v, and changes no longer wait for it", a.Name, now.Sub(a.Seen).Round(time.Second))
+	}
+	if source, excluded := a.outside(s.Snapshot.Tunnel.Sources); excluded {
+		warn("tunnel.sources leaves out balancer %s (%v), so backends drop its packets", a.Name, source)
+	}
+	switch {
+	case a.applied >= s.Snapshot.Sequence:
+	case now.Sub(a.advanced) <= s.AgentTimeout:
+		s.Settled = min(s.Settled, a.applied)
+		s.Behind = append(s.Behind, a.Name)
+	default:
+		s.Abandoned = append(s.Abandoned, a.Name)
+		if !a.Silent {
+			warn("agent %s is stuck at snapshot %d, and changes no longer wait for it", a.Name, a.Applied.Sequence)
+		}
+	}
+}
+
+func (s *State) observeServices(a *Agent) {
+	for _, running := range a.Services {
+		if running.Engine == site.XDP && running.Note != "" {
+			s.OnXDP[running.Name] = true
+		}
+		svc := s.Snapshot.Service(running.Name)
+		if svc == nil || len(running.Entries) == 0 {
+			continue
+		}
+		for _, b := range svc.Backends {
+			n := running.Entries[b.Name]
+			if a.Has(report.DetailsEntries) {
+				n = running.EntriesByAddress[b.Address]
+			}
+			s.Entries[site.Membership{Service: svc.Name, Backend: b.Address}] += n
+		}
+	}
+}
+
+// presumeAgents waits for an agent on every backend, since the roster was lost with the state.
+func (s *State) presumeAgents() {
+	for i := range s.Snapshot.Services {
+		for _, b := range s.Snapshot.Services[i].Backends {
+			if _, known := s.Redirectors[b.Name]; !known && s.Agent(b.Name) == nil {
+				s.Redirectors[b.Name], s.Settled = Redirector{}, 0
+				s.Behind = append(s.Behind, b.Name)
+			}
+		}
+	}
+}
+
+// Agent returns the agent of that name, or nil.
+func (f *Fleet) Agent(name string) *Agent {
+	i, found := slices.BinarySearchFunc(f.Agents, name, func(a Agent, name string) int { return cmp.Compare(a.Name, name) })
+	if !found {
+		return nil
+	}
+	return &f.Agents[i]
+}
+
+// Balancers returns the agents of that role.
+func (f *Fleet) Balancers() []Agent {
+	return slices.DeleteFunc(slices.Clone(f.Agents), func(a Agent) bool { return !a.Is(site.RoleBalancer) })
+}
+
+// Known returns what the next conductor needs to know of the agents.
+func (f *Fleet) Known() (known []KnownAgent) {
+	for _, a := range f.Agents {
+		k := KnownAgent{Name: a.Name, Roles: a.Roles}
+		if a.Silent {
+			k.Lost = a.Seen
+		}
+		known = append(known, k)
+	}
+	return known
+}

@@ -1,0 +1,142 @@
+package decide
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"fairlead/internal/report"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// forgetTime is how long a silent agent stays in the roster once no service lists it.
+const forgetTime = 24 * time.Hour
+
+// Roster holds the last report of each agent. It is the one part of a conductor's knowledge that changes between
+// decisions, and is not safe for concurrent use.
+type Roster struct {
+	agents map[string]Agent
+	// strangers are the agents whose snapshots are another site's, by snapshot.
+	strangers map[snapshot.ID]Stranger
+}
+
+// Agent is what is known of an agent.
+type Agent struct {
+	report.Report
+	// Seen is the time of its last report.
+	Seen time.Time
+	// Silent says that it has not reported for longer than planned changes wait.
+	Silent bool
+
+	// applied is the number of the agent's snapshot, or 0 if that is not one of this site's.
+	applied uint64
+	// advanced is the time of the last report that showed it up to date or catching up.
+	advanced time.Time
+	// earlierRun is the one before the report's, and twinned is when such a run last reported again.
+	earlierRun string
+	twinned    time.Time
+}
+
+// KnownAgent is what is stored of an agent, so that the next conductor waits for it.
+type KnownAgent struct {
+	Name  string      `json:"name"`
+	Roles []site.Role `json:"roles"`
+	// Lost is when it was last heard, if it is silent.
+	Lost time.Time `json:"lost,omitzero"`
+}
+
+// NewRoster waits for the agents that an earlier conductor knew as if they had just been heard.
+func NewRoster(known []KnownAgent, now time.Time) *Roster {
+	r := &Roster{agents: map[string]Agent{}, strangers: map[snapshot.ID]Stranger{}}
+	for _, a := range known {
+		seen := now
+		if !a.Lost.IsZero() {
+			seen = a.Lost
+		}
+		r.agents[a.Name] = Agent{Report: report.Report{Name: a.Name, Roles: a.Roles}, Seen: seen, advanced: seen}
+	}
+	return r
+}
+
+// Record takes a report, and says whether it is likely to let a change go on.
+func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool, err error) {
+	if err := site.CheckName(sent.Name); err != nil {
+		return false, refuse(Invalid, "the agent's name %.80q %v", sent.Name, err)
+	}
+	if err := r.Admit(sent.Applied, sent.Name, now); err != nil {
+		return false, err
+	}
+	published := s.Snapshot.Sequence
+	a := Agent{Report: *sent, Seen: now, advanced: now}
+	if !s.Lacks(sent.Applied) {
+		a.applied = sent.Applied.Sequence
+	}
+	if a.Usage != nil && a.Usage.Settled > published {
+		// It counts in the numbers of a conductor that has lost its state.
+		a.Usage = nil
+	}
+	old, known := r.agents[a.Name]
+	if known {
+		a.carryOn(&old, a.applied < published && now.Sub(old.Seen) <= s.AgentTimeout)
+	}
+	r.agents[a.Name] = a
+	return !known || a.applied != old.applied || a.listedAt() != old.listedAt(), nil
+}
+
+// carryOn keeps what only the agent's earlier reports show.
+func (a *Agent) carryOn(old *Agent, behind bool) {
+	a.earlierRun, a.twinned = old.earlierRun, old.twinned
+	if a.Run != old.Run {
+		a.earlierRun = old.Run
+		if a.Run == old.earlierRun && a.Run != "" {
+			a.twinned = a.Seen
+		}
+	}
+	if a.Usage == nil {
+		a.Usage = old.Usage
+	}
+	if behind && a.applied == old.applied {
+		a.advanced = old.advanced
+	}
+}
+
+func (a *Agent) listedAt() uint64 {
+	if a.Usage == nil {
+		return 0
+	}
+	return a.Usage.Settled
+}
+
+// Roll is a copy of a Roster at one time.
+type Roll struct {
+	agents    []Agent
+	strangers []Stranger
+	now       time.Time
+}
+
+// Call drops the agents that are long gone, and returns the rest.
+func (r *Roster) Call(s *State, now time.Time) Roll {
+	maps.DeleteFunc(r.agents, func(name string, a Agent) bool {
+		return now.Sub(a.Seen) > max(forgetTime, s.AgentTimeout) && !listsHost(s.Snapshot, name)
+	})
+	maps.DeleteFunc(r.strangers, func(_ snapshot.ID, stranger Stranger) bool { return now.Sub(stranger.seen) > s.AgentTimeout })
+	return Roll{slices.Collect(maps.Values(r.agents)), slices.Collect(maps.Values(r.strangers)), now}
+}
+
+func listsHost(s *snapshot.Snapshot, name string) bool {
+	return slices.ContainsFunc(s.Services, func(svc snapshot.Service) bool {
+		return slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool { return b.Name == name })
+	})
+}
+
+// outside returns an address that the agent sends tunnel packets from and that the tunnel's sources do not admit.
+func (a *Agent) outside(admitted []netip.Prefix) (netip.Addr, bool) {
+	for _, source := range a.Sources {
+		if len(admitted) > 0 && !slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Contains(source) }) {
+			return source, true
+		}
+	}
+	return netip.Addr{}, false
+}

@@ -1,0 +1,115 @@
+// Package report defines what an agent tells its conductor, and what it is told in return.
+package report
+
+import (
+	"net/netip"
+	"slices"
+
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// Feature is something that an agent can do. A conductor relies on it only where every agent concerned reports it.
+type Feature string
+
+// The features.
+const (
+	// KeepsIntent says that the agent stores a snapshot's site and intent, and offers them back.
+	KeepsIntent Feature = "intent"
+	// DetailsEntries says that its services have EntriesByAddress and OldEntries.
+	DetailsEntries Feature = "entry-details"
+	// NamesSources says that its reports have Sources.
+	NamesSources Feature = "tunnel-sources"
+)
+
+// Features returns those of this version.
+func Features() []Feature { return []Feature{KeepsIntent, DetailsEntries, NamesSources} }
+
+// Report is what an agent tells the conductor.
+type Report struct {
+	Name    string      `json:"name"`
+	Roles   []site.Role `json:"roles"`
+	Version string      `json:"version"`
+	// Run is chosen at random by each run of an agent.
+	Run string `json:"run,omitempty"`
+	// Engines are those that a balancer has.
+	Engines []site.Engine `json:"engines,omitempty"`
+	// Features are what the agent can do beyond what those of format 1 could.
+	Features []Feature `json:"features,omitempty"`
+	// Sources are the addresses that a balancer's tunnel packets come from.
+	Sources []netip.Addr `json:"sources,omitempty"`
+	// Applied is the snapshot that the agent last put into its kernel.
+	Applied snapshot.ID `json:"applied"`
+	// Diverged says why the kernel's tables are not those of the newest snapshot that the agent has.
+	Diverged string `json:"diverged,omitempty"`
+	// Lingering says that routers may still be acting on a route that the agent has just withdrawn.
+	Lingering bool `json:"lingering,omitempty"`
+	// Synced says that the agent has heard from a conductor since it started.
+	Synced   bool      `json:"synced"`
+	Services []Service `json:"services"`
+	Peers    []Peer    `json:"peers,omitempty"`
+	// Drift counts, by driver, the passes that found the kernel changed by someone else and repaired it.
+	Drift map[string]uint64 `json:"drift,omitempty"`
+	// Drops counts dropped packets by reason.
+	Drops map[string]uint64 `json:"drops,omitempty"`
+	// Rules holds the counters of the filter's rules that a balancer applies, by name.
+	Rules map[string]RuleCounters `json:"rules,omitempty"`
+	// Problems are those that belong to no one service.
+	Problems []string `json:"problems,omitempty"`
+	// Usage is set by a backend once it has listed its connections.
+	Usage *site.Usage `json:"usage,omitempty"`
+	// Load is the host's CPU use, from 0 to 1.
+	Load *float64 `json:"load,omitempty"`
+}
+
+// Receipt is the conductor's answer to a Report.
+type Receipt struct {
+	// Settled is the newest snapshot that every agent has applied.
+	Settled uint64 `json:"settled"`
+	// Labels are those of the Kubernetes node that has the agent's name. They are nil if no such node is known.
+	Labels map[string]string `json:"labels,omitzero"`
+}
+
+// Service is the state of a service on one balancer.
+type Service struct {
+	Name      string      `json:"name"`
+	Engine    site.Engine `json:"engine,omitempty"`
+	Announced bool        `json:"announced"`
+	// Error says why the service is not forwarded.
+	Error string `json:"error,omitempty"`
+	// Note says why it runs otherwise than configured.
+	Note    string `json:"note,omitempty"`
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
+	// Entries counts IPVS's connection entries by backend, leaving out those with none.
+	Entries map[string]uint64 `json:"entries,omitempty"`
+	// EntriesByAddress counts the same by the backend's address, which tells apart two that have one name.
+	EntriesByAddress map[netip.Addr]uint64 `json:"entries_by_address,omitempty"`
+	// OldEntries counts those that were made under an earlier table, and so may lead elsewhere than today's does.
+	OldEntries uint64 `json:"old_entries,omitempty"`
+}
+
+// PeerEstablished is the state of a BGP session that is up.
+const PeerEstablished = "established"
+
+// Peer is the state of a BGP session.
+type Peer struct {
+	Address    netip.Addr `json:"address"`
+	State      string     `json:"state"`
+	Advertised int        `json:"advertised"`
+	Problem    string     `json:"problem,omitempty"`
+}
+
+// RuleCounters are a rule's counters on one balancer, or their sum.
+type RuleCounters struct {
+	Dropped      uint64 `json:"dropped"`
+	DroppedBytes uint64 `json:"dropped_bytes"`
+	// Passed counts the packets that were within the rule's rate.
+	Passed uint64 `json:"passed"`
+}
+
+// Is reports whether the agent has a role.
+func (r *Report) Is(role site.Role) bool { return slices.Contains(r.Roles, role) }
+
+// Has reports whether the agent has a feature.
+func (r *Report) Has(feature Feature) bool { return slices.Contains(r.Features, feature) }
