@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -10,26 +11,23 @@ import (
 	"strconv"
 	"strings"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
 var (
-	unicastKind  = address(site.CheckUnicast)
-	routableKind = address(site.CheckRoutable)
-	prefixKind   = scalar(textShape, parsePrefix)
+	unicastKind  = schema.Parsed(func(text string) (netip.Addr, error) { return parseAddress(text, site.CheckUnicast) })
+	routableKind = schema.Parsed(func(text string) (netip.Addr, error) { return parseAddress(text, site.CheckRoutable) })
+	prefixKind   = schema.Parsed(parsePrefix)
 )
 
-func address(check func(netip.Prefix) error) kind[netip.Addr] {
-	return scalar(textShape, func(text string) (netip.Addr, error) {
-		if written, err := netip.ParsePrefix(text); err == nil && !written.IsSingleIP() {
-			return netip.Addr{}, fmt.Errorf("is a prefix; give one address, without the /%d", written.Bits())
-		}
-		prefix, err := parsePrefix(text)
-		if err != nil {
-			return netip.Addr{}, err
-		}
-		return prefix.Addr(), check(prefix)
-	})
+// parseAddress reads one address, and holds it to check.
+func parseAddress(text string, check func(netip.Prefix) error) (netip.Addr, error) {
+	if written, err := netip.ParsePrefix(text); err == nil && !written.IsSingleIP() {
+		return netip.Addr{}, fmt.Errorf("is a prefix; give one address, without the /%d", written.Bits())
+	}
+	prefix, err := parsePrefix(text)
+	return prefix.Addr(), cmp.Or(err, check(prefix))
 }
 
 // parsePrefix reads a prefix, or an address as a prefix of full length.
@@ -46,7 +44,7 @@ func parsePrefix(text string) (netip.Prefix, error) {
 	}
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil {
-		return prefix, fmt.Errorf("has the length %s; use a number from 0 to %d", quote(length), addr.BitLen())
+		return prefix, fmt.Errorf("has the length %s; use a number from 0 to %d", schema.Quote(length), addr.BitLen())
 	}
 	return prefix, site.CheckPrefix(prefix)
 }
@@ -74,13 +72,12 @@ func explainAddress(text string) error {
 }
 
 // perFamily declares one address, or one of each family.
-func perFamily(noun string, item kind[netip.Addr]) kind[[]netip.Addr] {
-	return refine(list(noun, item), func(d *decoder, name string, at *node, addrs []netip.Addr) ([]netip.Addr, bool) {
+func perFamily(noun string, item schema.Kind[netip.Addr]) schema.Kind[[]netip.Addr] {
+	return schema.Check(schema.List(noun, item), func(addrs []netip.Addr) error {
 		if len(addrs) > 2 || len(addrs) == 2 && addrs[0].Is4() == addrs[1].Is4() {
-			d.errorf(at.line, "%s takes at most one IPv4 and one IPv6 address; remove the others", name)
-			return nil, false
+			return errors.New("takes at most one IPv4 and one IPv6 address; remove the others")
 		}
-		return addrs, true
+		return nil
 	})
 }
 
@@ -133,4 +130,11 @@ func parseConductor(text string) (string, error) {
 		return "", errors.New("needs a port from 1 to 65535")
 	}
 	return strings.TrimRight(u.String(), "/"), checkHost(u.Hostname())
+}
+
+func parseURL(text string) (string, error) {
+	if u, err := url.Parse(text); err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" {
+		return "", errors.New("is not an http or https URL")
+	}
+	return text, nil
 }

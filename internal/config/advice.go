@@ -1,11 +1,11 @@
 package config
 
 import (
-	"maps"
 	"math"
 	"net/netip"
 	"slices"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
@@ -22,45 +22,45 @@ type setting struct {
 }
 
 // advise warns of what is valid, and probably not meant.
-func advise(d *decoder, s *site.Spec, root *node, in setting) {
+func advise(d *schema.Decoder, s *site.Spec, root *schema.Node, in setting) {
 	if len(s.Services) == 0 && !in.hasCluster {
-		d.warnf(root.find("services").line, "there are no services, so every VIP is withdrawn")
+		d.Warnf(root.Find("services").KeyLine, "there are no services, so every VIP is withdrawn")
 	}
 	if slices.ContainsFunc(s.Tunnel.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
-		d.warnf(root.find("tunnel").find("sources").line, "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
+		d.Warnf(root.Find("tunnel").Find("sources").KeyLine, "tunnel: sources lets anyone send tunnel packets to backends; list only the balancers")
 	}
-	aliases, usedGroups := table.Aliases(backendAddresses(s)), map[string]bool{}
-	weighed := map[string]bool{}
+	aliases, usedGroups := backendAliases(s), map[string]bool{}
+	services, groups, weighed := root.Find("services"), root.Find("groups"), map[string]bool{}
 	for i, service := range s.Services {
-		at := root.find("services").item(i)
-		label, list := "service "+quote(service.Name), at.find("backends")
+		at := services.Item(i)
+		label, list := "service "+schema.Quote(service.Name), at.Find("backends")
 		if in.insideBalancer && service.Table == site.Adaptive {
-			d.warnf(at.line, `%s: a conductor inside an agent makes an adaptive table of its own, so no second balancer would agree with it, `+
+			d.Warnf(at.Line, `%s: a conductor inside an agent makes an adaptive table of its own, so no second balancer would agree with it, `+
 				`and its changes break connections; run "fairlead conductor", or use "maglev"`, label)
 		}
 		if service.Group != "" {
 			usedGroups[service.Group] = true
-			at = root.find("groups").find(service.Group)
-			label, list = "group "+quote(service.Group), at
+			at = groups.Find(service.Group)
+			label, list = "group "+schema.Quote(service.Group), at
 		}
 		switch {
 		case service.FromCatalog():
 		case !slices.ContainsFunc(service.Backends, func(b site.Backend) bool { return b.Weight > 0 }):
-			d.warnf(at.line, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
+			d.Warnf(at.KeyLine, "%s: every backend is drained or has weight 0, so none is left to take new connections", label)
 		case service.Table == site.Maglev && !weighed[label]:
 			weighed[label] = true
 			adviseWeights(d, label, service.Backends, list, aliases)
 		}
 	}
-	for _, group := range root.find("groups").pairs {
-		if !usedGroups[group.key] {
-			d.warnf(group.line, "group %q is used by no service", group.key)
+	for _, group := range groups.Children {
+		if !usedGroups[group.Key] {
+			d.Warnf(group.KeyLine, "group %q is used by no service", group.Key)
 		}
 	}
 }
 
 // adviseWeights builds the maglev table, and warns of the backend whose share is furthest off.
-func adviseWeights(d *decoder, label string, backends []site.Backend, list *node, aliases map[netip.Addr]netip.Addr) {
+func adviseWeights(d *schema.Decoder, label string, backends []site.Backend, list *schema.Node, aliases map[netip.Addr]netip.Addr) {
 	var (
 		members []table.Member
 		total   float64
@@ -70,13 +70,9 @@ func adviseWeights(d *decoder, label string, backends []site.Backend, list *node
 		total += float64(b.Weight)
 	}
 	members = table.Normalize(members)
-	counts := make([]int, len(members))
-	for _, i := range table.Build(members) {
-		counts[i]++
-	}
 	shares := make(map[netip.Addr]float64, len(members))
-	for i, m := range members {
-		shares[m.Alias] = float64(counts[i]) / table.MaglevSize
+	for _, i := range table.Build(members) {
+		shares[members[i].Alias] += 1.0 / table.MaglevSize
 	}
 	var (
 		worst    int
@@ -97,19 +93,19 @@ func adviseWeights(d *decoder, label string, backends []site.Backend, list *node
 	}
 	if tooFar > 0 {
 		b := backends[worst]
-		d.warnf(list.item(worst).line, "%s: backend %q gets %.3g%% of the maglev table where its weight asks for %.3g%% "+
+		d.Warnf(list.Item(worst).Line, "%s: backend %q gets %.3g%% of the maglev table where its weight asks for %.3g%% "+
 			"(more than 10%% off: %d of %d backends); use smaller, closer weights or fewer backends",
 			label, b.Name, 100*shares[aliases[b.Address]], 100*float64(b.Weight)/total, tooFar, len(members))
 	}
 }
 
-// backendAddresses returns each backend of the site's services once.
-func backendAddresses(s *site.Spec) []netip.Addr {
-	addresses := map[netip.Addr]bool{}
+// backendAliases has an entry for each backend of the site's services.
+func backendAliases(s *site.Spec) map[netip.Addr]netip.Addr {
+	var addresses []netip.Addr
 	for _, service := range s.Services {
 		for _, b := range service.Backends {
-			addresses[b.Address] = true
+			addresses = append(addresses, b.Address)
 		}
 	}
-	return slices.Collect(maps.Keys(addresses))
+	return table.Aliases(addresses)
 }

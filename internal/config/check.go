@@ -1,10 +1,12 @@
 package config
 
 import (
+	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -49,82 +51,92 @@ type CheckOptions struct {
 // Check validates a file of any kind.
 func Check(path string, options CheckOptions) Report {
 	report := Report{File: path, Errors: []Problem{}, Warnings: []Problem{}}
-	d := newDecoder(path)
-	d.otherHost = options.OtherHost
-	root := d.open()
+	d := schema.NewDecoder(path)
+	d.OtherHost = options.OtherHost
+	root := d.Open()
 	if root != nil {
 		report.Kind = kindOf(root, path)
 	}
-	// The decoders keep the errors.
-	var named *decoder
+	// The decoder keeps the errors.
+	var named *schema.Decoder
 	switch report.Kind {
 	case KindServices:
 		report.checkServices(d, root, setting{})
 	case KindAgent:
-		agent, _ := decode(d, root, KindAgent, agentFile)
-		named = report.follow(d, root, setting{insideBalancer: agent != nil && slices.Contains(agent.Roles, site.RoleBalancer)})
+		agent := agentFile.Read(d, root)
+		named = report.follow(d, root.Find("services"), setting{insideBalancer: slices.Contains(agent.Roles, site.RoleBalancer)})
 	case KindConductor:
-		_, _ = decode(d, root, KindConductor, conductorFile)
-		named = report.follow(d, root, setting{hasCluster: root.has("kubernetes")})
+		conductor := conductorFile.Read(d, root)
+		named = report.follow(d, root.Find("services"), setting{hasCluster: conductor.Kubernetes != nil})
 	}
-	for _, d := range []*decoder{d, named} {
+	for _, d := range []*schema.Decoder{d, named} {
 		if d != nil {
-			report.Errors = append(report.Errors, byLine(d.errors)...)
-			report.Warnings = append(report.Warnings, byLine(d.warnings)...)
+			errs, warnings := d.Problems()
+			report.Errors, report.Warnings = append(report.Errors, errs...), append(report.Warnings, warnings...)
 		}
 	}
-	report.Valid, report.HostDependent = len(report.Errors) == 0, d.lacking
+	report.Valid, report.HostDependent = len(report.Errors) == 0, d.Lacking
 	return report
 }
 
 // follow checks the services file that d's file names, and returns its decoder, if there is one.
-func (r *Report) follow(d *decoder, root *node, in setting) *decoder {
-	at := root.get("services")
-	if at == nil || at.failed {
+func (r *Report) follow(d *schema.Decoder, at *schema.Node, in setting) *schema.Decoder {
+	if at.Form == schema.FormAbsent || at.Failed {
 		return nil
 	}
-	path := pathKind.decode(d, "services", at)
-	data, ok := d.readNamed("services", at.line, path, MaxFileSize)
-	if !ok {
-		return nil
-	}
-	if relative, err := filepath.Rel(d.dir, path); err == nil && filepath.IsLocal(relative) {
-		path = filepath.Join(filepath.Dir(d.file), relative)
-	}
-	named := newDecoder(path)
-	r.checkServices(named, named.parse(data), in)
-	return named
+	return schema.File(MaxFileSize, func(path string, data []byte) (*schema.Decoder, error) {
+		if relative, err := filepath.Rel(d.Resolve("."), path); err == nil && filepath.IsLocal(relative) {
+			path = filepath.Join(filepath.Dir(d.File), relative)
+		}
+		named := &schema.Decoder{File: path}
+		r.checkServices(named, named.Parse(data), in)
+		return named, nil
+	}).Read(d, "services", at)
 }
 
-func (r *Report) checkServices(d *decoder, root *node, in setting) {
-	if spec, err := d.services(root); err == nil {
-		r.Services, r.Backends = len(spec.Services), len(backendAddresses(spec))
+func (r *Report) checkServices(d *schema.Decoder, root *schema.Node, in setting) {
+	if spec, err := decodeServices(d, root); err == nil {
+		r.Services, r.Backends = len(spec.Services), len(backendAliases(spec))
 		advise(d, spec, root, in)
 	}
 }
 
-// fits counts, for each kind, the top-level keys that belong to it.
-func fits(root *node) map[Kind]int {
-	fit := map[Kind]int{}
-	for kind, file := range fileShapes() {
-		for _, p := range root.pairs {
-			// All three have "services": a path in a daemon's file, the services themselves in theirs.
-			misfit := p.key == "services" && (p.value.form == formScalar) == (kind == KindServices)
-			if !misfit && slices.ContainsFunc(file.keys, func(k keyInfo) bool { return k.name == p.key }) {
-				fit[kind]++
-			}
+var fileShapes = map[Kind]schema.Shape{
+	KindServices:  servicesFile.Kind().Shape,
+	KindAgent:     agentFile.Kind().Shape,
+	KindConductor: conductorFile.Kind().Shape,
+}
+
+// Schema returns the JSON Schema of a kind of file. It is looser than Check, which also knows the rules that span keys.
+func Schema(of Kind) ([]byte, error) {
+	s, known := fileShapes[of]
+	if !known {
+		return nil, fmt.Errorf("the kind of file %s is unknown; %s", schema.Quote(string(of)),
+			schema.Suggest(string(of), []string{string(KindServices), string(KindAgent), string(KindConductor)}))
+	}
+	return s.JSONSchema(fmt.Sprintf("Fairlead %s file", of))
+}
+
+// fits counts the top-level keys that belong to a kind of file.
+func fits(root *schema.Node, kind Kind) int {
+	count := 0
+	for _, key := range fileShapes[kind].Keys {
+		form := root.Find(key.Name).Form
+		// All three have "services": a path in a daemon's file, the services themselves in theirs.
+		misfit := key.Name == "services" && (form == schema.FormScalar) == (kind == KindServices)
+		if form != schema.FormAbsent && !misfit {
+			count++
 		}
 	}
-	return fit
+	return count
 }
 
 // kindOf tells the kinds apart by their keys. The file's name only breaks ties.
-func kindOf(root *node, path string) Kind {
-	fit := fits(root)
-	kinds := []Kind{KindServices, KindConductor, KindAgent}
-	best := kinds[0]
-	for _, kind := range kinds[1:] {
-		if fit[kind] > fit[best] || fit[kind] == fit[best] && strings.Contains(filepath.Base(path), string(kind)) {
+func kindOf(root *schema.Node, path string) Kind {
+	best := KindServices
+	for _, kind := range []Kind{KindConductor, KindAgent} {
+		lead := fits(root, kind) - fits(root, best)
+		if lead > 0 || lead == 0 && root.Form == schema.FormMapping && strings.Contains(filepath.Base(path), string(kind)) {
 			best = kind
 		}
 	}

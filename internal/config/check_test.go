@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"fairlead/internal/schema"
 )
 
 func TestCheck(t *testing.T) {
@@ -76,26 +78,26 @@ func sayInOrder(problems []Problem, parts []string) bool {
 
 func TestReferenceHasEveryKeyWithItsDefaultAndChoices(t *testing.T) {
 	reference := readText(t, repository+"/docs/configuration.md")
-	var walk func(s shape)
-	walk = func(s shape) {
-		for _, inner := range []*shape{s.items, s.entries} {
+	var walk func(s schema.Shape)
+	walk = func(s schema.Shape) {
+		for _, inner := range []*schema.Shape{s.Items, s.Entries} {
 			if inner != nil {
 				walk(*inner)
 			}
 		}
-		for _, k := range s.keys {
-			walk(k.shape)
-			if len(k.shape.keys) > 0 {
+		for _, k := range s.Keys {
+			walk(k.Shape)
+			if len(k.Shape.Keys) > 0 {
 				continue
 			}
 			fallback := "[^|]*"
-			if k.required {
+			if k.Required {
 				fallback = " required "
-			} else if k.fallback != "" {
-				fallback = " `" + regexp.QuoteMeta(k.fallback) + "` "
+			} else if k.Default != "" {
+				fallback = " `" + regexp.QuoteMeta(k.Default) + "` "
 			}
-			row := fmt.Sprintf("(?m)^\\| `([\\w.]+\\.)?%s` \\|%s\\|", k.name, fallback)
-			for _, word := range k.shape.choices {
+			row := fmt.Sprintf("(?m)^\\| `([\\w.]+\\.)?%s` \\|%s\\|", k.Name, fallback)
+			for _, word := range k.Shape.Choices {
 				row += ".*`" + word + "`"
 			}
 			if !regexp.MustCompile(row).MatchString(reference) {
@@ -103,7 +105,7 @@ func TestReferenceHasEveryKeyWithItsDefaultAndChoices(t *testing.T) {
 			}
 		}
 	}
-	walk(servicesFile.kind().shape)
-	walk(agentFile.kind().shape)
-	walk(conductorFile.kind().shape)
+	walk(servicesFile.Kind().Shape)
+	walk(agentFile.Kind().Shape)
+	walk(conductorFile.Kind().Shape)
 }

@@ -144,3 +144,11 @@ func (a *Agent) InnerConductor() *Conductor {
 type ServerTLS struct {
 	Cert, Key, ClientCA string
 }
+
+// Prometheus says how to read the backends' load.
+type Prometheus struct {
+	URL, Query string
+	// Label holds a backend's name or address.
+	Label string
+	Token site.Secret
+}

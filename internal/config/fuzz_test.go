@@ -4,10 +4,12 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
+	"slices"
 	"strings"
 	"testing"
 	"unicode"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 
 	"github.com/google/go-cmp/cmp"
@@ -36,9 +38,9 @@ func FuzzServices(f *testing.F) {
 		f.Add([]byte(r.text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		d := &decoder{}
-		root := d.parse(data)
-		got, err := d.services(root)
+		d := &schema.Decoder{}
+		root := d.Parse(data)
+		got, err := decodeServices(d, root)
 		if got == nil {
 			checkPlaces(t, data, err)
 			return
@@ -57,22 +59,22 @@ func FuzzServices(f *testing.F) {
 }
 
 // fuzzDaemon gives the decoder made-up variables and files, so that no input can reach the host's own.
-func fuzzDaemon[S any](f *testing.F, kind Kind, file object[S], seeds map[string]refusal, sound func(*S) bool) {
+func fuzzDaemon[S any](f *testing.F, kind Kind, file schema.Object[S], seeds map[string]refusal, sound func(*S) bool) {
 	for _, r := range seeds {
 		f.Add([]byte(r.text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		d := &decoder{
-			dir:       "/etc/fairlead",
-			lookupEnv: func(name string) (string, bool) { return "7", len(name) < 5 },
-			readFile: func(path string, _ int64) ([]byte, error) {
+		d := &schema.Decoder{
+			File:      "/etc/fairlead/file.yaml",
+			LookupEnv: func(name string) (string, bool) { return "7", len(name) < 5 },
+			ReadFile: func(path string, _ int64) ([]byte, error) {
 				if strings.HasSuffix(path, "absent") {
 					return nil, fs.ErrNotExist
 				}
 				return []byte("-----BEGIN anything\n"), nil
 			},
 		}
-		if got, err := decode(d, d.parse(data), kind, file); got == nil {
+		if got, err := decode(d, d.Parse(data), kind, file); got == nil {
 			checkPlaces(t, data, err)
 		} else if !sound(got) {
 			t.Fatalf("accepted %+v", got)
@@ -83,15 +85,19 @@ func fuzzDaemon[S any](f *testing.F, kind Kind, file object[S], seeds map[string
 func FuzzAgent(f *testing.F) {
 	f.Add([]byte(plainAgent))
 	f.Add([]byte(fullAgent))
+	f.Add([]byte(onConsul("127.0.0.1:8500")))
 	fuzzDaemon(f, KindAgent, agentFile, badAgents, func(a *Agent) bool {
-		return site.CheckName(a.Name) == nil && len(a.Interfaces) > 0 && (a.Conductor == "") != (a.Services == "") &&
+		sources := slices.DeleteFunc([]string{a.Conductor, a.Services, a.Consul.Address}, func(s string) bool { return s == "" })
+		return site.CheckName(a.Name) == nil && len(a.Interfaces) > 0 && len(sources) == 1 &&
 			(a.BGP == nil || a.BGP.ASN != 0 && len(a.BGP.Peers) > 0 && 0 < a.BGP.Keepalive && a.BGP.Keepalive < a.BGP.HoldTime)
 	})
 }
 
 func FuzzConductor(f *testing.F) {
 	f.Add([]byte(plainConductor))
+	f.Add([]byte(plainConductor + "consul: 127.0.0.1:8500"))
+	f.Add([]byte("kubernetes: {pools: {name: p, addresses: 192.0.2.0/28}}"))
 	fuzzDaemon(f, KindConductor, conductorFile, badConductors, func(c *Conductor) bool {
-		return c.Services != "" && (c.Listen == "" || c.Token != "" || c.TLS.ClientCA != "")
+		return (c.Services != "" || c.Kubernetes != nil) && (c.Listen == "" || c.Token != "" || c.TLS.ClientCA != "")
 	})
 }

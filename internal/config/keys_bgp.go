@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -21,120 +22,119 @@ const (
 	maxPrepend         = 32
 )
 
-var bgpKind = object[BGP]{
-	keys: []key[BGP]{
-		field("asn", asnKind, func(b *BGP) *uint32 { return &b.ASN },
-			"this host's AS number").must(),
-		field("router_id", scalar(textShape, parseRouterID), func(b *BGP) *netip.Addr { return &b.RouterID },
+var bgpKind = schema.Object[BGP]{
+	Keys: []schema.Key[BGP]{
+		schema.Field("asn", asnKind, func(b *BGP) *uint32 { return &b.ASN },
+			"this host's AS number").Required(),
+		schema.Field("router_id", schema.Parsed(parseRouterID), func(b *BGP) *netip.Addr { return &b.RouterID },
 			"this host's BGP identifier"),
-		field("communities", communitiesKind, func(b *BGP) *[]string { return &b.Communities },
+		schema.Field("communities", communitiesKind, func(b *BGP) *[]string { return &b.Communities },
 			"the communities of every route"),
-		field("hold_time", wholeSeconds(duration(3*time.Second, math.MaxUint16*time.Second)), func(b *BGP) *time.Duration { return &b.HoldTime },
-			"how long a router waits for a silent balancer").or("9s"),
-		field("keepalive", duration(time.Second, math.MaxUint16*time.Second), func(b *BGP) *time.Duration { return &b.Keepalive },
+		schema.Field("hold_time", wholeSeconds(schema.Duration(3*time.Second, math.MaxUint16*time.Second)), func(b *BGP) *time.Duration { return &b.HoldTime },
+			"how long a router waits for a silent balancer").Or("9s"),
+		schema.Field("keepalive", schema.Duration(time.Second, math.MaxUint16*time.Second), func(b *BGP) *time.Duration { return &b.Keepalive },
 			"the time between keepalives; by default a third of the hold time"),
-		field("graceful_restart", wholeSeconds(scalar(shape{scalar: "duration", choices: []string{"true", "false"}}, parseRestartTime)),
+		schema.Field("graceful_restart", wholeSeconds(schema.Scalar(schema.Shape{Scalar: "duration", Choices: []string{"true", "false"}}, parseRestartTime)),
 			func(b *BGP) *time.Duration { return &b.GracefulRestart },
-			"how long routers keep our routes while the agent restarts").or("false"),
-		field("peers", peersKind, func(b *BGP) *[]Peer { return &b.Peers },
-			"the routers").must(),
-		field("stages", stagesKind, func(b *BGP) *Stages { return &b.Stages },
+			"how long routers keep our routes while the agent restarts").Or("false"),
+		schema.Field("peers", schema.Some("peer", peerKind), func(b *BGP) *[]Peer { return &b.Peers },
+			"the routers").Required(),
+		schema.Field("stages", stagesKind, func(b *BGP) *Stages { return &b.Stages },
 			"the attributes of routes, by their service's stage"),
 	},
-	rules: func(d *decoder, b *BGP, at *node) {
-		warnOfUnsentAttributes(d, b, at.find("stages").line)
+	Finish: func(d *schema.Decoder, b *BGP, at *schema.Node) {
+		refuseRepeatedPeers(d, b.Peers, at.Find("peers"))
+		warnOfUnsentAttributes(d, b, at.Find("stages").KeyLine)
 		switch {
-		case !at.has("keepalive"):
+		case !at.Has("keepalive"):
 			b.Keepalive = b.HoldTime / 3
 		case b.HoldTime != 0 && b.Keepalive >= b.HoldTime:
-			d.errorf(at.find("keepalive").line, "keepalive %v is not shorter than hold_time %v, so sessions would drop; a third of it is usual", b.Keepalive, b.HoldTime)
+			d.Errorf(at.Find("keepalive").KeyLine, "keepalive %v is not shorter than hold_time %v, so sessions would drop; a third of it is usual", b.Keepalive, b.HoldTime)
 		}
 	},
-}.kind()
+}.Kind()
 
-var communitiesKind = refine(distinct(list("community", scalar(textShape, parseCommunity))),
-	func(d *decoder, name string, at *node, communities []string) ([]string, bool) {
-		if len(communities) > maxCommunities {
-			d.errorf(at.line, "%s lists %d; use at most %d", name, len(communities), maxCommunities)
-		}
-		return communities, len(communities) <= maxCommunities
-	})
+var communitiesKind = schema.Check(schema.Distinct(schema.List("community", schema.Parsed(parseCommunity))), func(communities []string) error {
+	if len(communities) > maxCommunities {
+		return fmt.Errorf("lists %d; use at most %d", len(communities), maxCommunities)
+	}
+	return nil
+})
 
-var stagesKind = object[Stages]{
-	keys: []key[Stages]{
-		field("canary", attributesKind, func(s *Stages) *RouteAttributes { return &s.Canary }, "the attributes of a canary service's routes"),
-		field("live", attributesKind, func(s *Stages) *RouteAttributes { return &s.Live }, "the attributes of a live service's routes"),
+var stagesKind = schema.Object[Stages]{
+	Keys: []schema.Key[Stages]{
+		schema.Field("canary", attributesKind, func(s *Stages) *RouteAttributes { return &s.Canary }, "the attributes of a canary service's routes"),
+		schema.Field("live", attributesKind, func(s *Stages) *RouteAttributes { return &s.Live }, "the attributes of a live service's routes"),
 	},
-}.kind()
+}.Kind()
 
-var attributesKind = object[RouteAttributes]{
-	keys: []key[RouteAttributes]{
-		field("communities", communitiesKind, func(a *RouteAttributes) *[]string { return &a.Communities },
+var attributesKind = schema.Object[RouteAttributes]{
+	Keys: []schema.Key[RouteAttributes]{
+		schema.Field("communities", communitiesKind, func(a *RouteAttributes) *[]string { return &a.Communities },
 			"communities besides those of every route"),
-		field("med", integer[uint32](0, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.MED },
+		schema.Field("med", schema.Integer[uint32](0, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.MED },
 			"the multi-exit discriminator; the lowest wins"),
-		field("local_pref", integer[uint32](1, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.LocalPref },
+		schema.Field("local_pref", schema.Integer[uint32](1, math.MaxUint32), func(a *RouteAttributes) *uint32 { return &a.LocalPref },
 			"the local preference, for internal peers; the highest wins"),
-		field("prepend", integer[uint8](0, maxPrepend), func(a *RouteAttributes) *uint8 { return &a.Prepend },
+		schema.Field("prepend", schema.Integer[uint8](0, maxPrepend), func(a *RouteAttributes) *uint8 { return &a.Prepend },
 			"how many extra times external peers see our AS number in the path"),
 	},
-}.kind()
+}.Kind()
 
 // warnOfUnsentAttributes catches a ranking that would silently not apply.
-func warnOfUnsentAttributes(d *decoder, b *BGP, line int) {
-	if b.ASN == 0 || len(b.Peers) == 0 {
+func warnOfUnsentAttributes(d *schema.Decoder, b *BGP, line int) {
+	if b.ASN == 0 || len(b.Peers) == 0 || slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN == 0 }) {
 		return
 	}
 	canary, live := b.Stages.Canary, b.Stages.Live
 	if max(canary.LocalPref, live.LocalPref) > 0 && !slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN == b.ASN }) {
-		d.warnf(line, `"local_pref" goes only to peers in our own AS, and there is none; use "prepend" or "med"`)
+		d.Warnf(line, `"local_pref" goes only to peers in our own AS, and there is none; use "prepend" or "med"`)
 	}
 	if max(canary.Prepend, live.Prepend) > 0 && !slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN != b.ASN }) {
-		d.warnf(line, `"prepend" goes only to peers in another AS, and there is none; use "local_pref" or "med"`)
+		d.Warnf(line, `"prepend" goes only to peers in another AS, and there is none; use "local_pref" or "med"`)
 	}
 }
 
-var peerKind = object[Peer]{
-	noun: "peer",
-	keys: []key[Peer]{
-		field("address", unicastKind, func(p *Peer) *netip.Addr { return &p.Address }, "the router's address").must(),
-		field("asn", asnKind, func(p *Peer) *uint32 { return &p.ASN }, "the router's AS number").must(),
-		field("port", portKind, func(p *Peer) *uint16 { return &p.Port }, "the router's TCP port").or("179"),
-		field("source", unicastKind, func(p *Peer) *netip.Addr { return &p.Source }, "the address to connect from"),
-		field("next_hop", perFamily("next_hop", unicastKind), func(p *Peer) *[]netip.Addr { return &p.NextHops },
+var peerKind = schema.Object[Peer]{
+	Noun: "peer",
+	Keys: []schema.Key[Peer]{
+		schema.Field("address", unicastKind, func(p *Peer) *netip.Addr { return &p.Address }, "the router's address").Required(),
+		schema.Field("asn", asnKind, func(p *Peer) *uint32 { return &p.ASN }, "the router's AS number").Required(),
+		schema.Field("port", portKind, func(p *Peer) *uint16 { return &p.Port }, "the router's TCP port").Or("179"),
+		schema.Field("source", unicastKind, func(p *Peer) *netip.Addr { return &p.Source }, "the address to connect from"),
+		schema.Field("next_hop", perFamily("next_hop", unicastKind), func(p *Peer) *[]netip.Addr { return &p.NextHops },
 			"the next hop of our routes, one per family"),
-		field("password_file", secret(maxPasswordLength), func(p *Peer) *site.Secret { return &p.Password },
+		schema.Field("password_file", secret(maxPasswordLength), func(p *Peer) *site.Secret { return &p.Password },
 			"the file that holds the TCP MD5 password"),
-		field("multihop", integer[uint8](0, math.MaxUint8), func(p *Peer) *uint8 { return &p.Multihop },
+		schema.Field("multihop", schema.Integer[uint8](0, math.MaxUint8), func(p *Peer) *uint8 { return &p.Multihop },
 			"the TTL for an external peer that is not directly connected"),
-		field("nodes", nodeSelectorKind, func(p *Peer) *NodeSelector { return &p.Nodes },
+		schema.Field("nodes", nodeSelectorKind, func(p *Peer) *NodeSelector { return &p.Nodes },
 			"the labels of the Kubernetes nodes that have this peer"),
 	},
-	rules: func(d *decoder, p *Peer, at *node) {
+	Finish: func(d *schema.Decoder, p *Peer, at *schema.Node) {
 		if p.Source.IsValid() && p.Address.IsValid() && p.Source.Is4() != p.Address.Is4() {
-			d.errorf(at.find("source").line, "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
+			d.Errorf(at.Find("source").KeyLine, "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
 		}
 	},
-}.kind()
+}.Kind()
 
-var peersKind = refine(some("peer", peerKind), func(d *decoder, _ string, at *node, peers []Peer) ([]Peer, bool) {
+func refuseRepeatedPeers(d *schema.Decoder, peers []Peer, at *schema.Node) {
 	lines := map[netip.Addr]int{}
 	for i, p := range peers {
-		if first, repeated := lines[p.Address]; repeated {
-			d.errorf(at.item(i).line, "peer %v is already listed on line %d; remove one", p.Address, first)
+		if first, repeated := lines[p.Address]; repeated && p.Address.IsValid() {
+			d.Errorf(at.Item(i).Line, "peer %v is already listed on line %d; remove one", p.Address, first)
 		}
-		lines[p.Address] = at.item(i).line
+		lines[p.Address] = at.Item(i).Line
 	}
-	return peers, len(lines) == len(peers)
-})
+}
 
-var asnKind = scalar(shape{scalar: "integer", min: 1, max: math.MaxUint32 - 1}, func(text string) (uint32, error) {
+var asnKind = schema.Scalar(schema.Shape{Scalar: "integer", Min: 1, Max: math.MaxUint32 - 1}, func(text string) (uint32, error) {
 	text = strings.TrimPrefix(strings.ToUpper(text), "AS")
 	// A tool that took the dotted form for a fraction may have turned 1.10 into 1.1, so it is not guessed at.
 	if parts, ok := parseNumbers(text, ".", 2, 16); ok {
 		return 0, fmt.Errorf("has a dot; write the plain number, which for the dotted form is %d", parts[0]<<16|parts[1])
 	}
-	return parseInteger[uint32](text, 1, math.MaxUint32-1)
+	return schema.ParseInteger[uint32](text, 1, math.MaxUint32-1)
 })
 
 // parseNumbers reads count decimal numbers of the given width, with sep between them.
@@ -174,31 +174,30 @@ func parseCommunity(text string) (string, error) {
 	if slices.Contains(wellKnownCommunities, name) {
 		return name, nil
 	}
-	if best := closest(name, wellKnownCommunities); best != "" {
+	if best := schema.Closest(name, wellKnownCommunities); best != "" {
 		return "", fmt.Errorf("is unknown; did you mean %q?", best)
 	}
 	return "", errors.New("is not two 16-bit numbers (65000:100), three 32-bit ones (4200000000:1:2) or a well-known name (no-export)")
 }
 
 func parseRestartTime(text string) (time.Duration, error) {
-	on, err := parseBool(text)
+	on, err := schema.ParseBool(text)
 	switch {
 	case text == "1":
 		return 0, errors.New("could mean on or one second; write true or 1s")
 	case err != nil:
-		return parseDuration(text, 0, maxRestartTime)
+		return schema.ParseDuration(text, 0, maxRestartTime)
 	case on:
 		return defaultRestartTime, nil
 	}
 	return 0, nil
 }
 
-func wholeSeconds(k kind[time.Duration]) kind[time.Duration] {
-	return refine(k, func(d *decoder, name string, at *node, t time.Duration) (time.Duration, bool) {
+func wholeSeconds(k schema.Kind[time.Duration]) schema.Kind[time.Duration] {
+	return schema.Check(k, func(t time.Duration) error {
 		if t%time.Second != 0 {
-			d.errorf(at.line, "%s %v is not in whole seconds, which is all that BGP can carry", name, t)
-			return 0, false
+			return fmt.Errorf("%v is not in whole seconds, which is all that BGP can carry", t)
 		}
-		return t, true
+		return nil
 	})
 }

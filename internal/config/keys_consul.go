@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -29,33 +30,33 @@ type Consul struct {
 	CatalogGrace time.Duration
 }
 
-var consulKeys = []key[Consul]{
-	field("address", scalar(textShape, ParseConsulAddress), func(c *Consul) *string { return &c.Address },
-		"the URL of a Consul agent").must(),
-	field("prefix", scalar(textShape, ParseConsulPrefix), func(c *Consul) *string { return &c.Prefix },
-		"the folder of the site's keys").or(DefaultConsulPrefix),
-	field("token_file", tokenKind, func(c *Consul) *site.Secret { return &c.Token },
+var consulKeys = []schema.Key[Consul]{
+	schema.Field("address", schema.Parsed(ParseConsulAddress), func(c *Consul) *string { return &c.Address },
+		"the URL of a Consul agent").Required(),
+	schema.Field("prefix", schema.Parsed(ParseConsulPrefix), func(c *Consul) *string { return &c.Prefix },
+		"the folder of the site's keys").Or(DefaultConsulPrefix),
+	schema.Field("token_file", tokenKind, func(c *Consul) *site.Secret { return &c.Token },
 		"the file that holds the ACL token"),
-	field("tls", clientTLSKind, func(c *Consul) *ClientTLS { return &c.TLS },
+	schema.Field("tls", clientTLSKind, func(c *Consul) *ClientTLS { return &c.TLS },
 		"the certificates for an https address"),
 }
 
-var agentConsulKind = object[Consul]{short: "address", keys: consulKeys, rules: consulRules}.kind()
+var agentConsulKind = schema.Object[Consul]{Short: "address", Keys: consulKeys, Finish: consulRules}.Kind()
 
-var conductorConsulKind = object[Consul]{
-	short: "address",
-	keys: slices.Concat(consulKeys, []key[Consul]{
-		field("session_ttl", duration(time.Second, 24*time.Hour), func(c *Consul) *time.Duration { return &c.SessionTTL },
-			"half of the time for which a silent conductor stays the active one").or("10s"),
-		field("catalog_grace", duration(0, time.Hour), func(c *Consul) *time.Duration { return &c.CatalogGrace },
-			"how long a backend may be missing from the catalog, or unchecked, before that counts").or("10s"),
+var conductorConsulKind = schema.Object[Consul]{
+	Short: "address",
+	Keys: slices.Concat(consulKeys, []schema.Key[Consul]{
+		schema.Field("session_ttl", schema.Duration(time.Second, 24*time.Hour), func(c *Consul) *time.Duration { return &c.SessionTTL },
+			"half of the time for which a silent conductor stays the active one").Or("10s"),
+		schema.Field("catalog_grace", schema.Duration(0, time.Hour), func(c *Consul) *time.Duration { return &c.CatalogGrace },
+			"how long a backend may be missing from the catalog, or unchecked, before that counts").Or("10s"),
 	}),
-	rules: consulRules,
-}.kind()
+	Finish: consulRules,
+}.Kind()
 
-func consulRules(d *decoder, c *Consul, at *node) {
-	if at.has("tls") && strings.HasPrefix(c.Address, "http://") {
-		d.errorf(at.find("tls").line, `"tls" needs an address that starts with https://; change that, or remove the key`)
+func consulRules(d *schema.Decoder, c *Consul, at *schema.Node) {
+	if at.Has("tls") && strings.HasPrefix(c.Address, "http://") {
+		d.Errorf(at.Find("tls").KeyLine, `"tls" needs an address that starts with https://; change that, or remove the key`)
 	}
 }
 
@@ -80,25 +81,20 @@ func ParseConsulPrefix(text string) (string, error) {
 	return text, site.CheckName(text)
 }
 
-var catalogQueryKind = object[site.CatalogQuery]{
-	short: "service",
-	keys: []key[site.CatalogQuery]{
-		field("service", nameKind, func(q *site.CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").must(),
-		field("tag", textKind, func(q *site.CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
+var catalogQueryKind = schema.Object[site.CatalogQuery]{
+	Short: "service",
+	Keys: []schema.Key[site.CatalogQuery]{
+		schema.Field("service", nameKind, func(q *site.CatalogQuery) *string { return &q.Service }, "the service's name in Consul's catalog").Required(),
+		schema.Field("tag", textKind, func(q *site.CatalogQuery) *string { return &q.Tag }, "a tag that instances must have"),
 	},
-}.kind()
+}.Kind()
 
 // ParseBackendAddress holds an address from elsewhere to the rules of the services file. The error continues a
 // sentence that starts with the text.
 func ParseBackendAddress(text string) (netip.Addr, error) {
-	prefix, err := parsePrefix(text)
-	switch {
-	case err != nil:
-		return netip.Addr{}, err
-	case !prefix.IsSingleIP():
-		return netip.Addr{}, errors.New("is a prefix")
-	case prefix.Addr().IsLoopback():
+	address, err := parseAddress(text, site.CheckRoutable)
+	if address.IsLoopback() {
 		return netip.Addr{}, errors.New("is a loopback address, which balancers cannot reach")
 	}
-	return prefix.Addr(), site.CheckRoutable(prefix)
+	return address, err
 }

@@ -2,7 +2,6 @@ package config
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"math"
 	"net/netip"
@@ -10,59 +9,60 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
-var ruleKind = object[site.Rule]{
-	noun: "rule",
-	keys: []key[site.Rule]{
-		field("name", nameKind, func(r *site.Rule) *string { return &r.Name },
-			"the rule's name").must(),
-		field("sources", some("source", prefixKind), func(r *site.Rule) *[]netip.Prefix { return &r.Sources },
+var ruleKind = schema.Object[site.Rule]{
+	Noun: "rule",
+	Keys: []schema.Key[site.Rule]{
+		schema.Field("name", nameKind, func(r *site.Rule) *string { return &r.Name },
+			"the rule's name").Required(),
+		schema.Field("sources", schema.Some("source", prefixKind), func(r *site.Rule) *[]netip.Prefix { return &r.Sources },
 			"the clients, as addresses or prefixes"),
-		field("destinations", some("destination", prefixKind), func(r *site.Rule) *[]netip.Prefix { return &r.Destinations },
+		schema.Field("destinations", schema.Some("destination", prefixKind), func(r *site.Rule) *[]netip.Prefix { return &r.Destinations },
 			"the VIPs, as addresses or prefixes"),
-		field("protocol", choice([]site.Protocol{site.TCP, site.UDP, site.ICMP}), func(r *site.Rule) *site.Protocol { return &r.Protocol },
+		schema.Field("protocol", schema.Choice([]site.Protocol{site.TCP, site.UDP, site.ICMP}), func(r *site.Rule) *site.Protocol { return &r.Protocol },
 			"the protocol"),
-		field("source_ports", some("source port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.SourcePorts },
+		schema.Field("source_ports", schema.Some("source port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.SourcePorts },
 			"the clients' ports or ranges of ports"),
-		field("ports", some("port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.Ports },
+		schema.Field("ports", schema.Some("port", portRangeKind), func(r *site.Rule) *[]site.PortRange { return &r.Ports },
 			"the VIPs' ports or ranges of ports"),
-		field("flags", flagsKind, func(r *site.Rule) *site.TCPFlags { return &r.Flags },
+		schema.Field("flags", flagsKind, func(r *site.Rule) *site.TCPFlags { return &r.Flags },
 			"the TCP flags that are set"),
-		field("not_flags", flagsKind, func(r *site.Rule) *site.TCPFlags { return &r.NotFlags },
+		schema.Field("not_flags", flagsKind, func(r *site.Rule) *site.TCPFlags { return &r.NotFlags },
 			"the TCP flags that are clear"),
-		field("min_length", integer[uint16](1, math.MaxUint16), func(r *site.Rule) *uint16 { return &r.MinLength },
+		schema.Field("min_length", schema.Integer[uint16](1, math.MaxUint16), func(r *site.Rule) *uint16 { return &r.MinLength },
 			"the least length of the IP packet"),
-		field("max_length", integer[uint16](1, math.MaxUint16), func(r *site.Rule) *uint16 { return &r.MaxLength },
+		schema.Field("max_length", schema.Integer[uint16](1, math.MaxUint16), func(r *site.Rule) *uint16 { return &r.MaxLength },
 			"the greatest length of the IP packet"),
-		field("fragments", boolKind, func(r *site.Rule) *bool { return &r.Fragments },
-			"whether only fragments match").or("false"),
-		field("payload", payloadKind, func(r *site.Rule) *site.Payload { return &r.Payload },
+		schema.Field("fragments", schema.Bool, func(r *site.Rule) *bool { return &r.Fragments },
+			"whether only fragments match").Or("false"),
+		schema.Field("payload", payloadKind, func(r *site.Rule) *site.Payload { return &r.Payload },
 			"bytes after the TCP or UDP header"),
-		field("rate", integer[uint32](0, site.MaxRate), func(r *site.Rule) *uint32 { return &r.Rate },
-			"the matching packets that each balancer lets through in a second").or("0"),
-		field("expires", scalar(textShape, parseTime), func(r *site.Rule) *time.Time { return &r.Expires },
+		schema.Field("rate", schema.Integer[uint32](0, site.MaxRate), func(r *site.Rule) *uint32 { return &r.Rate },
+			"the matching packets that each balancer lets through in a second").Or("0"),
+		schema.Field("expires", schema.Parsed(parseTime), func(r *site.Rule) *time.Time { return &r.Expires },
 			"the time at which the rule ends"),
 	},
-}.kind()
+}.Kind()
 
-var payloadKind = object[site.Payload]{
-	short: "bytes",
-	keys: []key[site.Payload]{
-		field("bytes", scalar(textShape, parseHex), func(p *site.Payload) *site.Hex { return &p.Bytes },
-			"the bytes, in hexadecimal").must(),
-		field("offset", integer[uint16](0, site.MaxPayloadOffset), func(p *site.Payload) *uint16 { return &p.Offset },
-			"where in the payload they start").or("0"),
-		field("mask", scalar(textShape, parseHex), func(p *site.Payload) *site.Hex { return &p.Mask },
+var payloadKind = schema.Object[site.Payload]{
+	Short: "bytes",
+	Keys: []schema.Key[site.Payload]{
+		schema.Field("bytes", schema.Parsed(parseHex), func(p *site.Payload) *site.Hex { return &p.Bytes },
+			"the bytes, in hexadecimal").Required(),
+		schema.Field("offset", schema.Integer[uint16](0, site.MaxPayloadOffset), func(p *site.Payload) *uint16 { return &p.Offset },
+			"where in the payload they start").Or("0"),
+		schema.Field("mask", schema.Parsed(parseHex), func(p *site.Payload) *site.Hex { return &p.Mask },
 			"the bits that are compared, in hexadecimal"),
 	},
-}.kind()
+}.Kind()
 
-var flagsKind = refine(some("flag", choice(site.TCPFlagNames())), func(_ *decoder, _ string, _ *node, names []string) (site.TCPFlags, bool) {
+var flagsKind = schema.Convert(schema.Some("flag", schema.Choice(site.TCPFlagNames())), func(names []string) site.TCPFlags {
 	var flags site.TCPFlags
-	err := flags.UnmarshalText([]byte(strings.Join(names, ",")))
-	return flags, err == nil
+	_ = flags.UnmarshalText([]byte(strings.Join(names, ","))) // A bad name has been reported.
+	return flags
 })
 
 var hexSeparators = strings.NewReplacer(" ", "", ":", "")
@@ -86,32 +86,23 @@ func parseTime(text string) (time.Time, error) {
 // ParseRule reads a rule from the keys that it would have in a services file, for the command line. A key inside
 // another is written as "payload.offset".
 func ParseRule(keys map[string][]string) (site.Rule, error) {
-	root := &node{form: formMapping}
+	root := &schema.Node{Form: schema.FormMapping}
 	for _, path := range slices.Sorted(maps.Keys(keys)) {
 		parent, name := root, path
 		if outer, inner, nested := strings.Cut(path, "."); nested {
-			if root.get(outer) == nil {
-				root.pairs = append(root.pairs, pair{key: outer, value: &node{form: formMapping}})
+			if !root.Has(outer) {
+				root.Children = append(root.Children, &schema.Node{Form: schema.FormMapping, Key: outer})
 			}
-			parent, name = root.get(outer), inner
+			parent, name = root.Find(outer), inner
 		}
-		value := &node{form: formList}
-		for _, text := range keys[path] {
-			value.items = append(value.items, &node{form: formScalar, text: text})
-		}
-		if len(value.items) == 1 {
-			value = value.items[0]
-		}
-		parent.pairs = append(parent.pairs, pair{key: name, value: value})
+		value := schema.Values(keys[path], 0)
+		value.Key = name
+		parent.Children = append(parent.Children, value)
 	}
-	d := &decoder{}
-	rule, ok := ruleKind.read(d, "rule", root)
-	if err := rule.Check(); ok && err != nil {
-		return rule, fmt.Errorf("rule %q: %w", rule.Name, err)
+	d := &schema.Decoder{}
+	rule := ruleKind.Read(d, "rule", root)
+	if err := rule.Check(); err != nil && d.Err() == nil {
+		d.Errorf(0, "rule %q: %v", rule.Name, err)
 	}
-	var errs []error
-	for _, p := range d.errors {
-		errs = append(errs, errors.New(p.Message))
-	}
-	return rule, errors.Join(errs...)
+	return rule, d.Err()
 }

@@ -5,103 +5,97 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
 const defaultHealthTimeout = time.Second
 
-// healthDraft is a health check with the key that only a file has.
-type healthDraft struct {
-	site.HealthCheck
-	tcp bool
-}
-
-var healthKeys = object[healthDraft]{
-	keys: []key[healthDraft]{
-		field("http", anyTextKind, func(h *healthDraft) *string { return &h.Path },
+var healthKeys = schema.Object[site.HealthCheck]{
+	Keys: []schema.Key[site.HealthCheck]{
+		schema.Field("http", anyTextKind, func(h *site.HealthCheck) *string { return &h.Path },
 			"the path to get over HTTP"),
-		field("https", anyTextKind, func(h *healthDraft) *string { return &h.Path },
+		schema.Field("https", anyTextKind, func(h *site.HealthCheck) *string { return &h.Path },
 			"the path to get over HTTPS"),
-		field("dns", anyTextKind, func(h *healthDraft) *string { return &h.Query },
+		schema.Field("dns", anyTextKind, func(h *site.HealthCheck) *string { return &h.Query },
 			"the name to ask a DNS server for"),
-		field("tcp", boolKind, func(h *healthDraft) *bool { return &h.tcp },
+		schema.Field("tcp", schema.Bool, func(h *site.HealthCheck) *bool { return new(bool) },
 			"whether the check is a TCP connect"),
-		field("tunnel", boolKind, func(h *healthDraft) *bool { return &h.Tunnel },
-			"whether the backend must also answer through the tunnel").or("false"),
-		field("port", portKind, func(h *healthDraft) *uint16 { return &h.Port },
+		schema.Field("tunnel", schema.Bool, func(h *site.HealthCheck) *bool { return &h.Tunnel },
+			"whether the backend must also answer through the tunnel").Or("false"),
+		schema.Field("port", portKind, func(h *site.HealthCheck) *uint16 { return &h.Port },
 			"the port to check; by default the service's first"),
-		field("host", textKind, func(h *healthDraft) *string { return &h.Host },
+		schema.Field("host", textKind, func(h *site.HealthCheck) *string { return &h.Host },
 			"the Host header and TLS server name"),
-		field("status", within(site.HTTPStatuses), func(h *healthDraft) *int { return &h.Status },
+		schema.Field("status", within(site.HTTPStatuses), func(h *site.HealthCheck) *int { return &h.Status },
 			"the HTTP status to expect; by default any from 200 to 399"),
-		field("body", textKind, func(h *healthDraft) *string { return &h.Body },
+		schema.Field("body", textKind, func(h *site.HealthCheck) *string { return &h.Body },
 			"text that the response must contain"),
-		field("interval", lasting(site.CheckIntervals), func(h *healthDraft) *time.Duration { return &h.Interval },
-			"the time between checks").or(site.DefaultHealthInterval.String()),
-		field("timeout", lasting(site.CheckTimeouts), func(h *healthDraft) *time.Duration { return &h.Timeout },
+		schema.Field("interval", lasting(site.CheckIntervals), func(h *site.HealthCheck) *time.Duration { return &h.Interval },
+			"the time between checks").Or(site.DefaultHealthInterval.String()),
+		schema.Field("timeout", lasting(site.CheckTimeouts), func(h *site.HealthCheck) *time.Duration { return &h.Timeout },
 			"how long a check may take; by default 1s, or the interval if that is shorter"),
-		field("rise", within(site.CheckRuns), func(h *healthDraft) *int { return &h.Rise },
-			"the successes in a row that bring a backend back").or("2"),
-		field("fall", within(site.CheckRuns), func(h *healthDraft) *int { return &h.Fall },
-			"the failures in a row that take a backend out").or("3"),
+		schema.Field("rise", within(site.CheckRuns), func(h *site.HealthCheck) *int { return &h.Rise },
+			"the successes in a row that bring a backend back").Or("2"),
+		schema.Field("fall", within(site.CheckRuns), func(h *site.HealthCheck) *int { return &h.Fall },
+			"the failures in a row that take a backend out").Or("3"),
 	},
-	rules: chooseProbe,
-}.kind()
+	Finish: chooseProbe,
+}.Kind()
 
-var healthWordKind = choice([]string{"none", "tcp", "http", "https"})
+var healthWordKind = schema.Choice([]string{"none", "tcp", "http", "https"})
 
 // healthKind takes a word, or the keys that a word is short for.
-var healthKind = kind[*site.HealthCheck]{
-	shape{scalar: "string", choices: healthWordKind.shape.choices, keys: healthKeys.shape.keys},
-	func(d *decoder, name string, n *node) (*site.HealthCheck, bool) {
-		if n.form == formScalar {
-			if on, err := parseBool(n.text); err == nil && !on || strings.EqualFold(n.text, "none") {
-				return nil, true
-			}
-			word, ok := healthWordKind.read(d, name, n)
-			if !ok {
-				return nil, false
-			}
-			value := "/"
-			if word == "tcp" {
-				value = "true"
-			}
-			n = &node{form: formMapping, line: n.line, pairs: []pair{{word, n.line, defaultNode(value, n.line)}}}
+var healthKind = schema.Kind[*site.HealthCheck]{
+	Shape: schema.Shape{Scalar: "string", Choices: healthWordKind.Shape.Choices, Keys: healthKeys.Shape.Keys},
+	Read: func(d *schema.Decoder, name string, n *schema.Node) *site.HealthCheck {
+		if on, err := schema.ParseBool(strings.TrimSpace(n.Text)); err == nil && !on {
+			return nil
 		}
-		h, ok := healthKeys.read(d, name, n)
-		return &h.HealthCheck, ok
+		if n.Form == schema.FormScalar {
+			switch word := healthWordKind.Read(d, name, n); word {
+			case "", "none":
+				return nil
+			case "tcp":
+				n = schema.Mapping(word, "true", n.Line)
+			default:
+				n = schema.Mapping(word, "/", n.Line)
+			}
+		}
+		return new(healthKeys.Read(d, name, n))
 	},
 }
 
-// chooseProbe also fills in the timeout, whose default depends on the interval.
-func chooseProbe(d *decoder, h *healthDraft, at *node) {
+// chooseProbe sets the probe by which key is written, and fills in the timeout, whose default depends on the interval.
+func chooseProbe(d *schema.Decoder, h *site.HealthCheck, at *schema.Node) {
+	connects, _ := schema.ParseBool(strings.TrimSpace(at.Find("tcp").Text))
 	for _, probe := range []site.Probe{site.ProbeHTTP, site.ProbeHTTPS, site.ProbeDNS, site.ProbeTCP} {
 		switch {
-		case !at.has(string(probe)), probe == site.ProbeTCP && !h.tcp:
+		case !at.Has(string(probe)), probe == site.ProbeTCP && !connects:
 		case h.Probe != "":
-			d.errorf(at.find(string(probe)).line, "%q and %q are both set; keep one", h.Probe, probe)
+			d.Errorf(at.Find(string(probe)).KeyLine, "%q and %q are both set; keep one", h.Probe, probe)
 		default:
 			h.Probe = probe
 		}
 	}
-	if !at.has("timeout") {
+	if !at.Has("timeout") {
 		h.Timeout = min(defaultHealthTimeout, cmp.Or(h.Interval, defaultHealthTimeout))
 	}
 }
 
 // finishHealth fills in the defaults that depend on the service's protocol and ports.
-func finishHealth(s *site.Service, at *node) {
+func finishHealth(s *site.Service, at *schema.Node) {
 	h := s.Health
-	if h == nil || len(s.Ports) == 0 || s.Protocol == "" {
+	if h == nil || len(s.Ports) == 0 || s.Ports[0].First == 0 || s.Protocol == "" {
 		s.Health = nil
 		return
 	}
-	if h.Probe == "" && !at.has("tcp") && (s.Protocol == site.TCP || h.Port != 0) {
+	if h.Probe == "" && !at.Has("tcp") && (s.Protocol == site.TCP || h.Port != 0) {
 		h.Probe = site.ProbeTCP
 	}
 	if h.Probe != "" {
 		h.Port = cmp.Or(h.Port, s.Ports[0].First)
-	} else if at.form == formAbsent {
+	} else if at.Form == schema.FormAbsent {
 		s.Health = nil
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"go4.org/netipx"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -51,67 +52,68 @@ func (s NodeSelector) Matches(labels map[string]string) bool {
 	return true
 }
 
-var kubernetesKind = object[Kubernetes]{
-	keys: []key[Kubernetes]{
-		field("pools", poolsKind, func(k *Kubernetes) *[]Pool { return &k.Pools },
-			"the addresses that Services get").must(),
-		field("kubeconfig", kubeconfigKind, func(k *Kubernetes) *string { return &k.Kubeconfig },
+var kubernetesKind = schema.Object[Kubernetes]{
+	Keys: []schema.Key[Kubernetes]{
+		schema.Field("pools", schema.Some("pool", poolKind), func(k *Kubernetes) *[]Pool { return &k.Pools },
+			"the addresses that Services get").Required(),
+		schema.Field("kubeconfig", kubeconfigKind, func(k *Kubernetes) *string { return &k.Kubeconfig },
 			"the way to the cluster; by default the pod's service account"),
-		field("namespace", namespaceKind, func(k *Kubernetes) *string { return &k.Namespace },
+		schema.Field("namespace", namespaceKind, func(k *Kubernetes) *string { return &k.Namespace },
 			"the namespace for the conductors' Lease and state"),
-		field("class", nameKind, func(k *Kubernetes) *string { return &k.Class },
-			"the loadBalancerClass of the Services to serve").or("fairlead"),
-		field("adopt", boolKind, func(k *Kubernetes) *bool { return &k.Adopt },
-			"whether Services that name no class are served too").or("false"),
-		field("nodes_per_service", integer[uint16](1, site.MaglevBuckets), func(k *Kubernetes) *uint16 { return &k.NodesPerService },
-			"how many nodes serve a Service of policy Cluster").or("32"),
-		field("proxy_health_port", integer[uint16](0, math.MaxUint16), func(k *Kubernetes) *uint16 { return &k.ProxyHealthPort },
-			"the port of kube-proxy's /healthz; 0 for none").or("10256"),
+		schema.Field("class", nameKind, func(k *Kubernetes) *string { return &k.Class },
+			"the loadBalancerClass of the Services to serve").Or("fairlead"),
+		schema.Field("adopt", schema.Bool, func(k *Kubernetes) *bool { return &k.Adopt },
+			"whether Services that name no class are served too").Or("false"),
+		schema.Field("nodes_per_service", schema.Integer[uint16](1, site.MaglevBuckets), func(k *Kubernetes) *uint16 { return &k.NodesPerService },
+			"how many nodes serve a Service of policy Cluster").Or("32"),
+		schema.Field("proxy_health_port", schema.Integer[uint16](0, math.MaxUint16), func(k *Kubernetes) *uint16 { return &k.ProxyHealthPort },
+			"the port of kube-proxy's /healthz; 0 for none").Or("10256"),
 	},
-}.kind()
+	Finish: refuseClashingPools,
+}.Kind()
 
-var kubeconfigKind = refine(pathKind, func(d *decoder, name string, at *node, path string) (string, bool) {
-	_, ok := d.readNamed(name, at.line, path, MaxFileSize)
-	return path, ok
-})
+var kubeconfigKind = schema.File(MaxFileSize, func(path string, _ []byte) (string, error) { return path, nil })
 
 var namespaceName = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
-var namespaceKind = scalar(textShape, func(text string) (string, error) {
+var namespaceKind = schema.String(func(text string) error {
 	if !namespaceName.MatchString(text) {
-		return "", errors.New("is not a namespace's name, which has up to 63 lower-case letters, digits and inner dashes")
+		return errors.New("is not a namespace's name, which has up to 63 lower-case letters, digits and inner dashes")
 	}
-	return text, nil
+	return nil
 })
 
-var poolKind = object[Pool]{
-	noun: "pool",
-	keys: []key[Pool]{
-		field("name", nameKind, func(p *Pool) *string { return &p.Name }, "the pool's name").must(),
-		field("addresses", some("address", scalar(textShape, parseRange)), func(p *Pool) *[]netipx.IPRange { return &p.Addresses },
-			"the pool's addresses, prefixes or ranges").must(),
-		field("namespaces", distinct(some("namespace", namespaceKind)), func(p *Pool) *[]string { return &p.Namespaces },
+var poolKind = schema.Object[Pool]{
+	Noun: "pool",
+	Keys: []schema.Key[Pool]{
+		schema.Field("name", nameKind, func(p *Pool) *string { return &p.Name }, "the pool's name").Required(),
+		schema.Field("addresses", schema.Some("address", schema.Parsed(parseRange)), func(p *Pool) *[]netipx.IPRange { return &p.Addresses },
+			"the pool's addresses, prefixes or ranges").Required(),
+		schema.Field("namespaces", schema.Distinct(schema.Some("namespace", namespaceKind)), func(p *Pool) *[]string { return &p.Namespaces },
 			"the only namespaces that may use the pool"),
-		field("on_request", boolKind, func(p *Pool) *bool { return &p.OnRequest },
-			"whether only Services that name the pool, or an address in it, use it").or("false"),
+		schema.Field("on_request", schema.Bool, func(p *Pool) *bool { return &p.OnRequest },
+			"whether only Services that name the pool, or an address in it, use it").Or("false"),
 	},
-}.kind()
+}.Kind()
 
-var poolsKind = refine(some("pool", poolKind), func(d *decoder, _ string, at *node, pools []Pool) ([]Pool, bool) {
+func refuseClashingPools(d *schema.Decoder, k *Kubernetes, root *schema.Node) {
+	pools, at := k.Pools, root.Find("pools")
+	if at.Failed {
+		return
+	}
 	for i, p := range pools {
 		for j, earlier := range pools[:i] {
 			if earlier.Name == p.Name {
-				d.errorf(at.item(i).line, "the name %q is taken by the pool on line %d; rename one", p.Name, at.item(j).line)
+				d.Errorf(at.Item(i).Line, "the name %q is taken by the pool on line %d; rename one", p.Name, at.Item(j).Line)
 			}
 			for _, r := range p.Addresses {
 				if slices.ContainsFunc(earlier.Addresses, r.Overlaps) {
-					d.errorf(at.item(i).line, "pool %q: %v overlaps pool %q (line %d); put each address in one pool", p.Name, r, earlier.Name, at.item(j).line)
+					d.Errorf(at.Item(i).Line, "pool %q: %v overlaps pool %q (line %d); put each address in one pool", p.Name, r, earlier.Name, at.Item(j).Line)
 				}
 			}
 		}
 	}
-	return pools, true
-})
+}
 
 // parseRange reads an address, a prefix, or two addresses with a dash between them.
 func parseRange(text string) (netipx.IPRange, error) {
@@ -123,7 +125,8 @@ func parseRange(text string) (netipx.IPRange, error) {
 	r := netipx.RangeOfPrefix(first)
 	if isRange {
 		last, err := parsePrefix(strings.TrimSpace(to))
-		if r = netipx.IPRangeFrom(first.Addr(), last.Addr()); err != nil || !first.IsSingleIP() || !last.IsSingleIP() || !r.IsValid() {
+		r = netipx.IPRangeFrom(first.Addr(), last.Addr())
+		if err != nil || !first.IsSingleIP() || !last.IsSingleIP() || !r.IsValid() {
 			return r, errors.New("is not a range; write two whole addresses of one family, the lower first, such as 192.0.2.100-192.0.2.110")
 		}
 	}
@@ -135,4 +138,4 @@ func parseRange(text string) (netipx.IPRange, error) {
 	return r, nil
 }
 
-var nodeSelectorKind = convert(named("label", some("value", anyTextKind)), func(labels map[string][]string) NodeSelector { return labels })
+var nodeSelectorKind = schema.Convert(schema.Named("label", site.CheckName, schema.Some("value", anyTextKind)), func(labels map[string][]string) NodeSelector { return labels })

@@ -1,85 +1,79 @@
+// Package config reads the three kinds of configuration file: services, agent and conductor.
+//
+// Its tables (keys_*.go) map keys to the model, and package schema does the reading. What makes a site valid is
+// package site's to say; validate.go gives those problems their lines. To add a key, add a field to the result, a
+// line to its table and a row to docs/configuration.md.
 package config
 
 import (
-	"os"
-	"path/filepath"
-
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
+// MaxFileSize is the size in bytes of the largest file that is read.
+const MaxFileSize = schema.MaxFileSize
+
+type (
+	// Problem is an error or a warning, with its place.
+	Problem = schema.Problem
+	// Error is everything that is wrong with a file.
+	Error = schema.Error
+)
+
+// Text returns a file's bytes as the text that the loaders read.
+func Text(data []byte) string { return schema.Text(data) }
+
 // LoadServices reads a services file. As with every loader here, its error is an *Error.
 func LoadServices(path string) (*site.Spec, error) {
-	d := newDecoder(path)
-	return d.services(d.open())
+	d := schema.NewDecoder(path)
+	return decodeServices(d, d.Open())
 }
 
 // ParseServices reads a services file from memory, and touches neither files nor the environment.
 // Messages call the file by name.
 func ParseServices(name string, data []byte) (*site.Spec, error) {
-	d := &decoder{findings: findings{file: name}}
-	return d.services(d.parse(data))
+	d := &schema.Decoder{File: name}
+	return decodeServices(d, d.Parse(data))
 }
 
 // LoadAgent reads an agent file and its secrets, but not the services file that it may name.
 func LoadAgent(path string) (*Agent, error) {
-	d := newDecoder(path)
-	return decode(d, d.open(), KindAgent, agentFile)
+	d := schema.NewDecoder(path)
+	return decode(d, d.Open(), KindAgent, agentFile)
 }
 
 // LoadConductor reads a conductor file and its secrets, but not the services file that it names.
 func LoadConductor(path string) (*Conductor, error) {
-	d := newDecoder(path)
-	return decode(d, d.open(), KindConductor, conductorFile)
+	d := schema.NewDecoder(path)
+	return decode(d, d.Open(), KindConductor, conductorFile)
 }
 
-func newDecoder(path string) *decoder {
-	d := &decoder{findings: findings{file: path}, dir: filepath.Dir(path), lookupEnv: os.LookupEnv, readFile: readFile}
-	if dir, err := filepath.Abs(d.dir); err == nil {
-		d.dir = dir
-	}
-	return d
-}
-
-// open returns the tree of the decoder's file, or nil after reporting why not.
-func (d *decoder) open() *node {
-	data, err := readFile(d.file, MaxFileSize)
-	if err != nil {
-		d.cause = err
-		d.errorf(0, "cannot read the file: %v", reason(err))
-		return nil
-	}
-	return d.parse(data)
-}
-
-func (d *decoder) services(root *node) (*site.Spec, error) {
-	d.lookupEnv = nil
-	draft, err := decode(d, root, KindServices, servicesFile)
+func decodeServices(d *schema.Decoder, root *schema.Node) (*site.Spec, error) {
+	d.LookupEnv = nil
+	spec, err := decode(d, root, KindServices, servicesFile)
 	if err != nil {
 		return nil, err
 	}
 	// No two services share the list of a group, and an empty list is stored as one and not as null.
-	spec := draft.Spec
 	spec.Services = append([]site.Service{}, spec.Services...)
 	for i := range spec.Services {
 		spec.Services[i].Backends = append([]site.Backend{}, spec.Services[i].Backends...)
 	}
-	return &spec, nil
+	return &spec.Spec, nil
 }
 
-func decode[S any](d *decoder, root *node, want Kind, file object[S]) (*S, error) {
-	if root == nil {
-		return nil, d.err()
+func decode[S any](d *schema.Decoder, root *schema.Node, want Kind, file schema.Object[S]) (*S, error) {
+	var result S
+	switch {
+	case root == nil:
+	case root.Form != schema.FormMapping:
+		d.Errorf(root.Line, `the file holds %s; it needs keys, such as "services:"`, root.Form)
+	case fits(root, kindOf(root, d.File)) > fits(root, want)+1:
+		d.Errorf(root.Line, "this has the keys of %s, and %s is needed here", kindOf(root, d.File).phrase(), want.phrase())
+	default:
+		result = file.Read(d, root)
 	}
-	if root.form != formMapping {
-		d.errorf(root.line, `the file holds %s; it needs keys, such as "services:"`, root.form)
-		return nil, d.err()
-	}
-	if fit := fits(root); fit[kindOf(root, d.file)] > fit[want]+1 {
-		d.errorf(root.line, "this has the keys of %s, and %s is needed here", kindOf(root, d.file).phrase(), want.phrase())
-		return nil, d.err()
-	}
-	result, _ := file.read(d, root)
-	if err := d.err(); err != nil {
+	if err := d.Err(); err != nil {
 		return nil, err
 	}
 	return &result, nil

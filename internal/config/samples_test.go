@@ -78,7 +78,7 @@ func checkPage(t *testing.T, page string) map[int]error {
 		default:
 			_, err = sampleProblems(t, write(t, text))
 		}
-		verdicts[lineAt(page, at[4])] = err
+		verdicts[1+strings.Count(page[:at[4]], "\n")] = err
 	}
 	return verdicts
 }

@@ -60,6 +60,8 @@ func inUTF16(order unicode.Endianness, bom unicode.BOMPolicy) string {
 	return text
 }
 
+var utf16WithoutBOM = inUTF16(unicode.LittleEndian, unicode.IgnoreBOM)
+
 var sameServices = map[string]string{
 	"plain":              plainServices,
 	"BOM":                "\ufeff" + plainServices,
@@ -67,7 +69,6 @@ var sameServices = map[string]string{
 	"CR":                 web("\n", "\r"),
 	"UTF-16LE":           inUTF16(unicode.LittleEndian, unicode.UseBOM),
 	"UTF-16BE":           inUTF16(unicode.BigEndian, unicode.UseBOM),
-	"UTF-16 without BOM": inUTF16(unicode.LittleEndian, unicode.IgnoreBOM),
 	"Latin-1 comment":    "# Z\xfcrich\n" + plainServices,
 	"non-breaking space": web(" ", "\u00a0"),
 	"zero-width space":   web("192.0.2.10", "\u200b192.0.2.10"),
@@ -76,6 +77,7 @@ var sameServices = map[string]string{
 	"no last line end":   strings.TrimSpace(plainServices),
 	"upper case":         web("tcp", "TCP", "db8", "DB8"),
 	"quoted numbers":     web("[80,", `["80",`, "weight: 10", "weight: '10'"),
+	"padded numbers":     web("[80,", `[" 80 ",`),
 	"leading zeros":      web("[80,", "[080,", "weight: 10", "weight: 010"),
 	"yes":                web("true", "Yes"),
 	"weight 0":           web("drain: true", "weight: 0"),
@@ -320,7 +322,7 @@ func TestLimitsAreEnforced(t *testing.T) {
 	refusal{line: site.MaxServices + 2, says: "more than 10000 services"}.check(t, err)
 
 	_, err = ParseServices("s.yaml", []byte("services:\n"+strings.Repeat("- x\n", 1000)))
-	if e, ok := errors.AsType[*Error](err); !ok || len(e.Problems) != maxProblems+1 || !strings.HasSuffix(e.Error(), "first 100 are shown") {
+	if e, ok := errors.AsType[*Error](err); !ok || len(e.Problems) != 101 || !strings.HasSuffix(e.Error(), "first 100 are shown") {
 		t.Errorf("1,000 errors were not cut to 100: %v", err)
 	}
 }

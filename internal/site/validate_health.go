@@ -29,6 +29,10 @@ func (v *validator) checkHealth(h *HealthCheck, at Path) {
 		v.clash(at.key("health.timeout"), at.key("health.interval"), "health: timeout %v is longer than interval %v; shorten the one or lengthen the other", h.Timeout, h.Interval)
 	}
 	switch {
+	case !slices.Contains([]Probe{"", ProbeTCP, ProbeHTTP, ProbeHTTPS, ProbeDNS}, h.Probe):
+		v.refuse(at.key("health"), "health: the probe %.20q is unknown; use tcp, http, https or dns", h.Probe)
+	case h.Probe != "" && h.Port == 0:
+		v.refuse(at.key("health.port"), "health: a %s probe needs a port", h.Probe)
 	case h.Probe == "" && !h.Tunnel:
 		v.refuse(at.key("health"), `health names no check; add "dns", "http", "https", "tcp: true" or "tunnel: true", or write "health: none"`)
 	case h.Probe == "" && h.Port != 0:

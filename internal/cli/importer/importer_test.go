@@ -210,6 +210,7 @@ var refusals = map[string]struct{ text, says string }{
 	"listing":         {"Prot LocalAddress:Port Scheduler Flags\nTCP  192.0.2.1:80 rr\n", "ipvsadm-save -n"},
 	"cut short":       {"\nvirtual_server 192.0.2.1 80 {\n" + one, "old:2: the block of virtual_server 192.0.2.1 80 has no"},
 	"zero-filled":     {web(one) + "\x00\x00", "old:6: the file is damaged"},
+	"Latin-1 value":   {"# Z\xfcrich\n" + checked("HTTP_GET {\nurl {\nregex \"pr\xeat\"\n}\n}"), "old:8: \"regex"},
 	"stray brace":     {web(one) + "{", `old:6: "{" has no keyword`},
 	"names":           {addWeb + "-a -t 192.0.2.1:80 -r www:http", `old:3: "www:http" is not a numeric address and port; save`},
 	"no service line": {"-a -t 192.0.2.1:80 -r 10.0.0.1", "no earlier line adds the service"},

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 )
 
 // files is where includes come from.
@@ -127,6 +128,9 @@ func (s *source) line(at place, text string, depth int) error {
 	}
 	if text[0] == '~' {
 		return at.errorf("the loop %q is not understood; write its lines out", brief(text))
+	}
+	if strings.ContainsRune(head, utf8.RuneError) {
+		return at.errorf("%q has a byte that is not UTF-8; save the file as UTF-8", brief(head))
 	}
 	if match := include.FindStringSubmatch(text); match != nil {
 		return s.include(at, match[1], depth)

@@ -1,7 +1,6 @@
-package config
+package schema
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,85 +13,65 @@ import (
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/charmap"
-	utf16 "golang.org/x/text/encoding/unicode"
-)
-
-// tidy undoes what editors, browsers and chat programs do to text. It keeps every line in its place.
-var tidy = strings.NewReplacer(
-	"\r\r\n", "\n", "\r\n", "\n", "\r", "\n",
-	"\u00a0", " ", "\u2007", " ", "\u2009", " ", "\u202f", " ", "\u3000", " ",
-	"\u0085", " ", "\u2028", " ", "\u2029", " ", // YAML counts these as line ends, and editors do not
-	"\ufeff", "", "\u200b", "", "\u200e", "", "\u200f", "", "\u2060", "",
 )
 
 // jsonToYAML removes what JSON allows and the YAML library does not: tabs as white space, and escaped slashes.
+// Neither changes a value, since a JSON string holds no bare tab.
 var jsonToYAML = strings.NewReplacer("\t", " ", `\\`, `\\`, `\/`, "/")
-
-// Text returns a file as tidy UTF-8, however an editor saved it.
-func Text(data []byte) string {
-	var from encoding.Encoding
-	switch {
-	case len(data) < 2:
-	case data[0] == 0xff && data[1] == 0xfe, data[0] != 0 && data[1] == 0:
-		from = utf16.UTF16(utf16.LittleEndian, utf16.IgnoreBOM)
-	case data[0] == 0xfe && data[1] == 0xff, data[0] == 0 && data[1] != 0:
-		from = utf16.UTF16(utf16.BigEndian, utf16.IgnoreBOM)
-	case !utf8.Valid(data):
-		// The guess is safe: other than in comments and paths, no value may leave ASCII.
-		from, data = charmap.Windows1252, bytes.TrimPrefix(data, []byte("\ufeff"))
-	}
-	if from != nil {
-		if decoded, err := from.NewDecoder().Bytes(data); err == nil {
-			data = decoded
-		}
-	}
-	text := tidy.Replace(string(data))
-	if strings.HasPrefix(strings.TrimSpace(text), "```") {
-		return codeFence.ReplaceAllString(text, "")
-	}
-	return text
-}
-
-// codeFence comes along when a block is copied from Markdown.
-var codeFence = regexp.MustCompile("(?m)^```\\w* *$")
 
 func lineAt(text string, offset int) int { return 1 + strings.Count(text[:offset], "\n") }
 
-// parse returns the file's one document as a tree, or nil after reporting why not.
-func (f *findings) parse(data []byte) *node {
+// Parse returns the file's one document as a tree, or nil after reporting why not.
+func (d *Decoder) Parse(data []byte) *Node {
 	if len(data) > MaxFileSize {
-		f.errorf(1, "the file is larger than the limit of %d MiB", MaxFileSize>>20)
+		d.Errorf(1, "the file is larger than the limit of %d MiB", MaxFileSize>>20)
 		return nil
 	}
 	text := Text(data)
+	if countEntries(text) > maxEntries {
+		d.Errorf(1, "the file has more than %d lines and entries, counting each comma, bracket and dash; remove some", maxEntries)
+		return nil
+	}
 	if i := strings.IndexFunc(text, unprintable); i >= 0 {
 		r, _ := utf8.DecodeRuneInString(text[i:])
-		f.errorf(lineAt(text, i), "unprintable character %U; the file is damaged, half written or not text", r)
+		d.Errorf(lineAt(text, i), "unprintable character %U; the file is damaged or half written, or is neither UTF-8 nor UTF-16 with a byte-order mark. "+
+			`In double quotes, write the character as \u%04[1]x`, r)
 		return nil
 	}
 	if json.Valid([]byte(text)) {
 		text = jsonToYAML.Replace(text)
 	}
-	text = hideVariables(text)
+	text = writtenVariable.ReplaceAllString(text, variableOpen+"${1}"+variableClose)
 	documents, err := readDocuments(text)
 	switch {
 	case err != nil:
 		line, cause := explainSyntax(text, err)
-		f.errorf(line, "%s", cause)
+		d.Errorf(line, "%s", cause)
 	case len(documents) == 0:
-		f.errorf(1, "the file is empty")
+		d.Errorf(1, "the file is empty")
 	case len(documents) > 1:
-		f.errorf(documents[1].Line, "a second document starts here; a file holds one, so join them or split the file")
+		d.Errorf(documents[1].Line, "a second document starts here; a file holds one, so join them or split the file")
 	default:
-		return f.buildTree(documents[0].Content[0])
+		b := treeBuilder{Decoder: d, anchors: map[*yaml.Node]*Node{}}
+		if root := b.build(documents[0].Content[0]); !b.aborted {
+			return root
+		}
 	}
 	return nil
 }
 
+// countEntries bounds the values in a text without parsing it, which takes several hundred bytes for each.
+func countEntries(text string) int {
+	count := 0
+	for _, start := range []string{"\n", ",", "[", "{", "- ", "? "} {
+		count += strings.Count(text, start)
+	}
+	return count
+}
+
+// unprintable reports the characters that the YAML library would refuse, or change inside a quoted value.
 func unprintable(r rune) bool {
-	return unicode.IsControl(r) && r != '\n' && r != '\t' || r == 0xfffe || r == 0xffff || r == variableOpen || r == variableClose
+	return unicode.IsControl(r) && r != '\n' && r != '\t' || strings.ContainsRune("\u2028\u2029\ufeff\ufffe\uffff"+variableOpen+variableClose, r)
 }
 
 // readDocuments returns up to two documents that hold something.
