@@ -13,9 +13,13 @@ func TestSkipsFailAndTheGuestsPackagesHaveTheirOwnNames(t *testing.T) {
 		event, want    string
 		inGuest, fails bool
 	}{
-		"pass":     {event: pass, want: pass},
-		"skip":     {event: skip, want: `{"Action":"fail","Package":"p","Test":"TestA/b"}`, fails: true},
-		"guest":    {event: pass, inGuest: true, want: `{"Action":"pass","Package":"p (guest)","Test":"TestA"}`},
+		"pass":  {event: pass, want: pass},
+		"skip":  {event: skip, want: `{"Action":"fail","Package":"p","Test":"TestA/b"}`, fails: true},
+		"guest": {event: pass, inGuest: true, want: `{"Action":"pass","Package":"p (guest)","Test":"TestA"}`},
+		"package with a skip": {
+			event: skip + "\n" + `{"Action":"pass","Package":"p"}`, fails: true,
+			want: `{"Action":"fail","Package":"p","Test":"TestA/b"}` + "\n" + `{"Action":"fail","Package":"p"}`,
+		},
 		"no event": {event: "plain text", want: "plain text"},
 	} {
 		var got strings.Builder

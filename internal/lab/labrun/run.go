@@ -135,20 +135,23 @@ type eventWriter struct {
 	to io.Writer
 }
 
-// relay copies a stream to its end. It reports a skipped test as failed, because a skip hides a missing tool or right.
-// It also renames the guest's packages, since gotestsum expects each package to run once.
+// relay copies a stream to its end. It reports a skipped test and its package as failed, because a skip hides a missing
+// tool or right. It also renames the guest's packages, since gotestsum expects each package to run once.
 func (w *eventWriter) relay(from io.Reader, inGuest bool) (failed error) {
+	skipped := map[string]bool{}
 	lines := bufio.NewScanner(from)
 	lines.Buffer(nil, math.MaxInt)
 	for lines.Scan() {
 		line := lines.Bytes()
 		var event map[string]any
 		if json.Unmarshal(line, &event) == nil {
-			if event["Action"] == "skip" {
+			name, _ := event["Package"].(string)
+			if event["Action"] == "skip" || (event["Action"] == "pass" && event["Test"] == nil && skipped[name]) {
 				event["Action"] = "fail"
+				skipped[name] = true
 				failed = errFailed
 			}
-			if name, ok := event["Package"].(string); ok && inGuest {
+			if inGuest && name != "" {
 				event["Package"] = name + " (guest)"
 			}
 			line, _ = json.Marshal(event) // it has just been decoded
