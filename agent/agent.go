@@ -150,13 +150,9 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 	}
 	a.target = a.target.advance(view.Snapshot, time.Now())
 	var diverged error
+	defer a.logChanges(a.failedServices(), a.outcomes)
 	if a.backend != nil {
 		failed := a.backend.Apply(ctx, a.target.desired)
-		for name, err := range failed.Services {
-			if errorText(err) != errorText(a.unreceived[name]) {
-				a.log.Error("service is not received", "service", name, "cause", err)
-			}
-		}
 		a.unreceived = failed.Services
 		if failed.All != nil {
 			diverged = fmt.Errorf("backend: %w", failed.All)
@@ -168,7 +164,6 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 			// Services failed only because the agent is stopping, which must not withdraw them.
 			return
 		}
-		a.logOutcomes(outcomes)
 		a.outcomes, diverged = outcomes, errors.Join(diverged, a.balancer.Diverged())
 	}
 	if diverged != nil && errorText(diverged) != errorText(a.diverged) {
@@ -204,17 +199,17 @@ func (a *agent) failedServices() map[string]error {
 	return failed
 }
 
-// logOutcomes logs what has changed since the last pass.
-func (a *agent) logOutcomes(outcomes map[string]engine.Outcome) {
-	for name, now := range outcomes {
-		before := a.outcomes[name]
-		switch {
-		case now.Err != nil && errorText(now.Err) != errorText(before.Err):
-			a.log.Error("service is not forwarded", "service", name, "cause", now.Err)
-		case now.Err == nil && before.Err != nil:
-			a.log.Info("service is forwarded again", "service", name)
-		case now.Note != "" && now.Note != before.Note:
-			a.log.Warn("service "+now.Note, "service", name)
+// logChanges logs what has become of services since the errors and outcomes that it is given.
+func (a *agent) logChanges(failedBefore map[string]error, before map[string]engine.Outcome) {
+	failed := a.failedServices()
+	for _, svc := range a.target.desired.Services {
+		switch err, note := failed[svc.Name], a.outcomes[svc.Name].Note; {
+		case err != nil && err.Error() != errorText(failedBefore[svc.Name]):
+			a.log.Error("service is not forwarded", "service", svc.Name, "cause", err)
+		case err == nil && failedBefore[svc.Name] != nil:
+			a.log.Info("service is forwarded again", "service", svc.Name)
+		case note != "" && note != before[svc.Name].Note:
+			a.log.Warn("service "+note, "service", svc.Name)
 		}
 	}
 }

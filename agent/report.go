@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/buildinfo"
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/report"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/tunnelprobe"
@@ -119,13 +119,7 @@ func misnamed(s *snapshot.Snapshot, name string, own func() map[netip.Addr]bool)
 }
 
 func hostAddresses() map[netip.Addr]bool {
-	own := map[netip.Addr]bool{}
-	addresses, _ := net.InterfaceAddrs() // they only serve a hint
-	for _, address := range addresses {
-		if p, err := netip.ParsePrefix(address.String()); err == nil {
-			own[p.Addr()] = true
-		}
-	}
+	own, _ := rtnl.Addresses(nil) // they only serve a hint
 	return own
 }
 

@@ -158,7 +158,8 @@ func (s *session) tend(ctx context.Context) {
 		s.failure = fmt.Sprintf("cannot connect: %v", err)
 	}
 	if problem := s.problem(); problem != s.logged {
-		if s.logged = problem; problem != "" {
+		s.logged = problem
+		if problem != "" {
 			s.log.Warn("BGP peer has a problem", "problem", problem)
 		}
 	}

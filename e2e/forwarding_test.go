@@ -256,12 +256,14 @@ func TestHostsAreBalancerAndBackendAtOnce(t *testing.T) {
 
 func TestOneHostIsAWholeSite(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, lab.Options{Standalone: true})
+	s := newSite(t, lab.Options{Standalone: true, AgentKeys: lab.Keys{"metrics": "127.0.0.1:7471"}})
 	solo := s.addHybrids("solo")[0]
 	web := lab.Service{Name: "web", Keys: lab.Keys{"health": "{http: /healthz, tunnel: true, interval: 500ms}", "when_down": "withdraw"}}
 	s.start(web)
 	s.sample(10)
 	s.must(contains("status", s.run(0, "status").Stdout, "web", "solo"))
+	// Without this, the alert for a lost conductor would never stop.
+	s.awaitMetrics(solo, "conductor_active 1")
 
 	// Its own checks, through its own tunnel, decide whether it announces.
 	solo.Server.SetHealthy(false)

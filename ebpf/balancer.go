@@ -17,6 +17,7 @@ import (
 	"fairlead/ebpf/internal/hook"
 	"fairlead/ebpf/internal/image"
 	"fairlead/ebpf/internal/nexthop"
+	"fairlead/internal/host/rtnl"
 )
 
 // Mode is the place where an XDP program runs.
@@ -104,7 +105,7 @@ func (c *BalancerConfig) validate() error {
 		return fmt.Errorf("XDP mode %q is none of auto, native and generic", c.Mode)
 	}
 	for i, source := range c.Sources {
-		if !plainAddress(source) || slices.ContainsFunc(c.Sources[:i], func(a netip.Addr) bool { return a.Is4() == source.Is4() }) {
+		if !plainAddress(source) || rtnl.SourceFor(c.Sources[:i], source).IsValid() {
 			return fmt.Errorf("tunnel source %q is not a plain address, or is the second of its family", source)
 		}
 	}

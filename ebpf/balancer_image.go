@@ -2,7 +2,6 @@ package ebpf
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -40,21 +39,16 @@ type layout struct {
 }
 
 func newLayout(want State) *layout {
-	l := &layout{state: cloneState(want), index: map[netip.Addr]uint16{}, counterKeys: dropKeys(dropReasons[:])}
+	l := &layout{state: cloneState(want), counterKeys: dropKeys(dropReasons[:])}
 	l.services, l.refused = usableServices(&l.state)
+	l.backends, l.index = numberBackends(l.services, netip.Addr{})
 	for _, s := range l.services {
 		l.features |= s.features()
-		if s.Pass {
-			continue
-		}
-		l.counterKeys = append(l.counterKeys, image.Key{Service: s.Name})
-		for _, b := range s.Backends {
-			l.index[b.Address] = 0
+		if !s.Pass {
+			l.counterKeys = append(l.counterKeys, image.Key{Service: s.Name})
 		}
 	}
-	l.backends = slices.SortedFunc(maps.Keys(l.index), netip.Addr.Compare)
-	for i, address := range l.backends {
-		l.index[address] = uint16(i)
+	for _, address := range l.backends {
 		l.counterKeys = append(l.counterKeys, image.Key{Backend: address})
 	}
 	return l
@@ -88,13 +82,9 @@ func (l *layout) image(slots map[image.Key]uint32, lastSize int) []byte {
 	m := image.NewBuilder(headerSize+len(l.backends)*backendSize, lastSize+lastSize/16)
 	records := make([]abi.BalancerService, len(l.services))
 	for i, s := range l.services {
-		index := make([]uint16, len(s.Backends))
-		for j, b := range s.Backends {
-			index[j] = l.index[b.Address]
-		}
-		records[i] = serviceRecord(m, s, index)
+		records[i] = serviceRecord(m, s, l.index)
 		if !s.Pass {
-			records[i].Counter, records[i].Detail = uint16(slots[image.Key{Service: s.Name}]), addDetail(m, s, index)
+			records[i].Counter, records[i].Detail = uint16(slots[image.Key{Service: s.Name}]), addDetail(m, s, l.index)
 		}
 	}
 	ports := l.state.Ports
@@ -103,7 +93,7 @@ func (l *layout) image(slots map[image.Key]uint32, lastSize int) []byte {
 	return m.Finish(image.Encode(header))
 }
 
-func addDetail(m *image.Builder, s *Service, index []uint16) uint32 {
+func addDetail(m *image.Builder, s *Service, index map[netip.Addr]uint16) uint32 {
 	var detail abi.BalancerDetail
 	detail.Clients4, detail.Clients6 = m.AddSet(s.Clients)
 	switch s.Hash {
@@ -112,9 +102,9 @@ func addDetail(m *image.Builder, s *Service, index []uint16) uint32 {
 	case HashQUIC:
 		var ids []image.Leaf
 		taken := map[[4]byte]bool{{}: true}
-		for i, b := range s.Backends {
+		for _, b := range s.Backends {
 			if !taken[b.ServerID] {
-				ids = append(ids, image.Leaf{Prefix: netip.PrefixFrom(netip.AddrFrom4(b.ServerID), 32), Value: image.Encode(uint32(index[i]))})
+				ids = append(ids, image.Leaf{Prefix: netip.PrefixFrom(netip.AddrFrom4(b.ServerID), 32), Value: image.Encode(uint32(index[b.Address]))})
 			}
 			taken[b.ServerID] = true
 		}

@@ -46,21 +46,21 @@ type CapturedPacket struct {
 
 // Capture copies packets out of a Balancer. Stop and Close may be called while Next waits.
 type Capture struct {
-	balancer               *Balancer
-	service                string
-	request, scratch, ring *cilium.Map
-	reader                 *ringbuf.Reader
-	left                   int
-	stop                   sync.Once
+	balancer *Balancer
+	service  string
+	maps     map[string]*cilium.Map
+	reader   *ringbuf.Reader
+	left     int
+	stop     sync.Once
 }
 
-// fateNames are by enum capture of bpf/front.h.
-var fateNames = append(dropReasons[:], "program", "forwarded")
+// verdictNames are by enum capture of bpf/front.h.
+var verdictNames = append(dropReasons[:], "program", "forwarded")
 
 func (c *CaptureConfig) request() (r abi.BalancerCaptureRequest, err error) {
 	const forwarded = 1 << abi.BalancerCaptureFATE_FORWARDED
 	r.Limit, r.Length = uint64(c.Count), uint32(cmp.Or(c.Length, int(abi.BalancerCaptureCAPTURE_FRAME)))
-	switch fate := slices.Index(fateNames, c.Verdict); {
+	switch verdict := slices.Index(verdictNames, c.Verdict); {
 	case c.Count < 1:
 		return r, errors.New("a capture's count must be at least 1")
 	case c.Length < 0 || c.Length > int(abi.BalancerCaptureCAPTURE_FRAME):
@@ -69,11 +69,11 @@ func (c *CaptureConfig) request() (r abi.BalancerCaptureRequest, err error) {
 		r.Fates = forwarded<<1 - 1
 	case c.Verdict == "dropped":
 		r.Fates = forwarded - 1
-	case fate >= 0:
-		r.Fates = 1 << fate
+	case verdict >= 0:
+		r.Fates = 1 << verdict
 	default:
 		return r, fmt.Errorf("verdict %.40q is unknown; use forwarded, dropped, or one of %s", c.Verdict,
-			strings.Join(fateNames[:abi.BalancerCaptureFATE_FORWARDED], ", "))
+			strings.Join(verdictNames[:abi.BalancerCaptureFATE_FORWARDED], ", "))
 	}
 	return r, nil
 }
@@ -94,8 +94,9 @@ func (b *Balancer) StartCapture(config CaptureConfig) (*Capture, error) {
 	case config.Service != "" && !slices.Contains(b.running.layout.counterKeys, image.Key{Service: config.Service}):
 		return nil, fmt.Errorf("XDP runs no service named %.130q on this host", config.Service)
 	}
-	c := &Capture{balancer: b, service: config.Service, left: config.Count}
-	if err = c.open(request); err == nil {
+	c := &Capture{balancer: b, service: config.Service, maps: map[string]*cilium.Map{}, left: config.Count}
+	err = c.open(request)
+	if err == nil {
 		b.capture = c
 		err = b.converge(b.running.layout)
 	}
@@ -111,25 +112,15 @@ func (c *Capture) open(request abi.BalancerCaptureRequest) error {
 	if err != nil {
 		return err
 	}
-	for name, m := range c.maps() {
-		if *m, err = cilium.NewMap(spec.Maps[name]); err != nil {
+	for _, name := range []string{abi.BalancerMapCaptureRequest, abi.BalancerMapCaptureScratch, abi.BalancerMapCaptureRing} {
+		if c.maps[name], err = cilium.NewMap(spec.Maps[name]); err != nil {
 			return err
 		}
 	}
-	if c.reader, err = ringbuf.NewReader(c.ring); err != nil {
+	if c.reader, err = ringbuf.NewReader(c.maps[abi.BalancerMapCaptureRing]); err != nil {
 		return err
 	}
-	return c.request.Put(uint32(0), request)
-}
-
-func (c *Capture) maps() map[string]**cilium.Map {
-	return map[string]**cilium.Map{abi.BalancerMapCaptureRequest: &c.request, abi.BalancerMapCaptureScratch: &c.scratch, abi.BalancerMapCaptureRing: &c.ring}
-}
-
-func (c *Capture) bind(replacements map[string]*cilium.Map) {
-	for name, m := range c.maps() {
-		replacements[name] = *m
-	}
+	return c.maps[abi.BalancerMapCaptureRequest].Put(uint32(0), request)
 }
 
 // Next waits for a packet. It returns io.EOF after Count of them, or after those that came before Stop.
@@ -158,7 +149,7 @@ func (c *Capture) Next() (CapturedPacket, error) {
 	if record.Fate == uint32(abi.BalancerCaptureFATE_FORWARDED) {
 		packet.Backend = frameDestination(record.Sent[:])
 	} else {
-		packet.Drop = fateNames[record.Fate]
+		packet.Drop = verdictNames[record.Fate]
 	}
 	return packet, nil
 }
@@ -176,7 +167,7 @@ func frameDestination(frame []byte) netip.Addr {
 // Lost returns the number of packets that were left out because Next was not called fast enough.
 func (c *Capture) Lost() (uint64, error) {
 	var request abi.BalancerCaptureRequest
-	err := c.request.Lookup(uint32(0), &request)
+	err := c.maps[abi.BalancerMapCaptureRequest].Lookup(uint32(0), &request)
 	return request.Lost, err
 }
 
@@ -186,7 +177,8 @@ func (c *Capture) Stop() (err error) {
 		b := c.balancer
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		if b.capture = nil; b.running != nil {
+		b.capture = nil
+		if b.running != nil {
 			err = b.converge(b.running.layout)
 		}
 		err = errors.Join(err, c.reader.Flush())
@@ -201,7 +193,10 @@ func (c *Capture) release() (err error) {
 	if c.reader != nil {
 		err = c.reader.Close()
 	}
-	return errors.Join(err, c.request.Close(), c.scratch.Close(), c.ring.Close())
+	for _, m := range c.maps {
+		err = errors.Join(err, m.Close())
+	}
+	return err
 }
 
 // stopCapture keeps a closed Balancer from leaving a capture in its program.

@@ -42,7 +42,6 @@ type RedirectorConfig struct {
 // whose address is local, and leaves all others to the kernel.
 type Redirector struct {
 	cfg RedirectorConfig
-	log *slog.Logger
 
 	mu sync.Mutex
 	// netlink is nil after Close.
@@ -67,8 +66,8 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
-	log := cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	return &Redirector{cfg: cfg, log: log, netlink: handle, hook: hook.NewIngress(handle, cfg.StateDir)}, nil
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	return &Redirector{cfg: cfg, netlink: handle, hook: hook.NewIngress(handle, cfg.StateDir)}, nil
 }
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
@@ -148,7 +147,7 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 		r.writes++
 		if !intact {
 			r.repairs++
-			r.log.Warn("restored the redirector's tables, which something had replaced")
+			r.cfg.Logger.Warn("restored the redirector's tables, which something had replaced")
 		}
 	}
 	return errors.Join(p.counters.Retain(keys), r.attach(links))
@@ -160,7 +159,7 @@ func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
 		return err
 	}
 	if p.blind != nil {
-		r.log.Error(blindWarning, "cause", p.blind)
+		r.cfg.Logger.Error(blindWarning, "cause", p.blind)
 	}
 	old := r.running
 	r.running, r.attached = p, map[string]bool{}
@@ -187,7 +186,7 @@ func (r *Redirector) attach(links []netlink.Link) error {
 			r.writes++
 			if r.attached[name] {
 				r.repairs++
-				r.log.Warn("restored the redirector, which something had removed or replaced", "interface", name)
+				r.cfg.Logger.Warn("restored the redirector, which something had removed or replaced", "interface", name)
 			}
 		}
 		r.attached[name] = err == nil

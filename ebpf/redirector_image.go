@@ -33,6 +33,7 @@ type redirectorPlan struct {
 	// peers are the backends and this host, in ascending order, and paths the way to each.
 	peers []netip.Addr
 	paths []nexthop.Path
+	index map[netip.Addr]uint16
 	// Packets that this host tunnels to itself are received anew on this link.
 	link int
 	mac  net.HardwareAddr
@@ -64,22 +65,10 @@ func planRedirector(want State) (*redirectorPlan, []error, error) {
 	}
 	services, refused := usableServices(&want)
 	p := &redirectorPlan{want: &want, services: services}
-	known := map[netip.Addr]bool{{}: true}
-	add := func(a netip.Addr) {
-		if !known[a] {
-			known[a], p.peers = true, append(p.peers, a)
-		}
-	}
-	add(want.Self)
-	for _, s := range services {
-		for _, b := range s.Backends {
-			add(b.Address)
-		}
-	}
+	p.peers, p.index = numberBackends(services, want.Self)
 	if len(p.peers) >= NoBackend {
 		return nil, nil, fmt.Errorf("%w: the services have %d backends, and the limit is %d", image.ErrFull, len(p.peers), NoBackend-1)
 	}
-	slices.SortFunc(p.peers, netip.Addr.Compare)
 	p.paths = make([]nexthop.Path, len(p.peers))
 	return p, refused, nil
 }
@@ -118,24 +107,16 @@ func (p *redirectorPlan) image(counters map[image.Key]uint32) []byte {
 	copy(header.Mac[:], p.mac)
 
 	peers, leaves := make([]abi.RedirectorPeer, len(p.peers)), make([]image.Leaf, len(p.peers))
-	numbers := make(map[netip.Addr]uint16, len(p.peers))
 	for i, address := range p.peers {
 		peers[i] = peerRecord(address, p.paths[i])
 		leaves[i] = image.Leaf{Prefix: netip.PrefixFrom(address, address.BitLen()), Value: image.Encode(uint32(i))}
-		numbers[address] = uint16(i)
 	}
 	encodedPeers := image.Encode(peers)
 	m := image.NewBuilder(binary.Size(header)+len(encodedPeers), 0)
 
 	records := make([]abi.BalancerService, len(p.services))
 	for i, s := range p.services {
-		var index []uint16
-		if len(s.Current) > 0 {
-			for _, b := range s.Backends {
-				index = append(index, numbers[b.Address])
-			}
-		}
-		records[i] = serviceRecord(m, s, index)
+		records[i] = serviceRecord(m, s, p.index)
 		records[i].Counter, records[i].Detail = uint16(counters[image.Key{Service: s.Name}]), counters[image.Key{SecondHop: s.Name}]
 	}
 	header.Vips4, header.Vips6 = m.AddVIPs(matches(p.services), records)

@@ -83,10 +83,9 @@ func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntr
 	if err != nil {
 		return err
 	}
-	options := &cilium.CollectionOptions{MapReplacements: map[string]*cilium.Map{}, Cache: types}
-	p.counters.Bind(spec, options.MapReplacements)
-	err = errors.Join(
-		p.slot.Bind(spec, options.MapReplacements),
+	options, err := image.Bind(spec, p.slot, p.counters)
+	options.Cache = types
+	err = errors.Join(err,
 		spec.Variables["mark"].Set(cfg.Mark),
 		spec.Variables["no_second_hop"].Set(cfg.NoSecondHop),
 		spec.Variables["has_conntrack"].Set(conntrack),
@@ -96,11 +95,9 @@ func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntr
 	}
 	spec.Programs["redirector"].Name = hook.ProgramName("tc", cfg.StateDir)
 	var programs abi.RedirectorPrograms
-	if err := spec.LoadAndAssign(&programs, options); err != nil {
-		return err
-	}
+	err = spec.LoadAndAssign(&programs, options)
 	p.program = programs.Redirector
-	return nil
+	return err
 }
 
 // close lets go of the program, which lasts as long as a filter holds it. A nil program is closed already.

@@ -3,6 +3,7 @@ package ebpf
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"fairlead/ebpf/internal/abi"
 )
@@ -144,3 +145,30 @@ func (e *ServiceError) Error() string { return fmt.Sprintf("service %q: %v", e.S
 
 // Unwrap returns the cause.
 func (e *ServiceError) Unwrap() error { return e.Err }
+
+// cloneState copies all that a caller may change after Apply, which is all but the columns.
+func cloneState(s State) State {
+	s.TunnelSources, s.Services = slices.Clone(s.TunnelSources), slices.Clone(s.Services)
+	for i := range s.Services {
+		svc := &s.Services[i]
+		svc.Addresses, svc.Ports = slices.Clone(svc.Addresses), slices.Clone(svc.Ports)
+		svc.Clients, svc.Backends = slices.Clone(svc.Clients), slices.Clone(svc.Backends)
+	}
+	return s
+}
+
+func sameState(a, b *State) bool {
+	return a.Ports == b.Ports && a.Key == b.Key && a.Self == b.Self && slices.Equal(a.TunnelSources, b.TunnelSources) &&
+		slices.EqualFunc(a.Services, b.Services, sameService)
+}
+
+func sameService(a, b Service) bool {
+	return a.Name == b.Name && a.Protocol == b.Protocol && a.Datagram == b.Datagram && a.Pass == b.Pass &&
+		a.Table == b.Table && a.Encap == b.Encap && a.Hash == b.Hash && a.Session == b.Session &&
+		slices.Equal(a.Addresses, b.Addresses) && slices.Equal(a.Ports, b.Ports) && slices.Equal(a.Clients, b.Clients) &&
+		slices.Equal(a.Backends, b.Backends) && sameColumn(a.Current, b.Current) && sameColumn(a.Previous, b.Previous)
+}
+
+func sameColumn(a, b []uint16) bool {
+	return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0] || slices.Equal(a, b))
+}

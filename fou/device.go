@@ -67,7 +67,7 @@ func deviceName(r leg) string {
 
 func (s State) tunnel(r leg) tunnel {
 	// Source port 0 asks for one from the flow's hash.
-	t := tunnel{local: s.source(r.Backend), ttl: outerTTL, encap: encap{kind: encapFOU, port: s.port(r.Alias)}}
+	t := tunnel{local: rtnl.SourceFor(s.Sources, r.Backend), ttl: outerTTL, encap: encap{kind: encapFOU, port: s.port(r.Alias)}}
 	t.kind, t.protocol = "sit", unix.IPPROTO_IPV6
 	if r.Alias.Is4() {
 		t.kind, t.protocol = "ipip", unix.IPPROTO_IPIP
@@ -127,26 +127,73 @@ func readTunnel(link netlink.Link) tunnel {
 	t := tunnel{kind: link.Type(), link: link.Attrs().ParentIndex}
 	switch l := link.(type) {
 	case *netlink.Iptun:
-		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.local, t.remote, t.protocol, t.ttl = rtnl.Addr(l.Local), rtnl.Addr(l.Remote), l.Proto, l.Ttl
 		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
 	case *netlink.Sittun:
-		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.local, t.remote, t.protocol, t.ttl = rtnl.Addr(l.Local), rtnl.Addr(l.Remote), l.Proto, l.Ttl
 		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
 	case *netlink.Ip6tnl:
-		t.local, t.remote, t.protocol, t.ttl = address(l.Local), address(l.Remote), l.Proto, l.Ttl
+		t.local, t.remote, t.protocol, t.ttl = rtnl.Addr(l.Local), rtnl.Addr(l.Remote), l.Proto, l.Ttl
 		t.encap = encap{l.EncapType, l.EncapFlags, l.EncapSport, l.EncapDport}
 	}
 	return t
 }
 
-// address converts ip, taking "any" as no address.
-func address(ip net.IP) netip.Addr {
-	if a, ok := netipx.FromStdIP(ip); ok && !a.IsUnspecified() {
-		return a
-	}
-	return netip.Addr{}
-}
-
 func ours(link netlink.Link) bool {
 	return link.Attrs().Group == deviceGroup && strings.HasPrefix(link.Attrs().Name, DevicePrefix)
+}
+
+const (
+	routeProtocol = 241
+	// routeMetric is explicit because the families' defaults differ.
+	routeMetric = 1
+)
+
+// hop is where a route sends its alias.
+type hop struct {
+	kind    int
+	link    int
+	gateway netip.Addr
+	mtu     int
+}
+
+var (
+	localHop       = hop{kind: unix.RTN_LOCAL, link: rtnl.Loopback}
+	unreachableHop = hop{kind: unix.RTN_UNREACHABLE}
+)
+
+// tunnelHop leads into a device. One with no remote takes the outer destination from the gateway, for IPv6 as ::a.b.c.d.
+func tunnelHop(r leg, link, mtu int) hop {
+	h := hop{kind: unix.RTN_UNICAST, link: link, mtu: mtu}
+	switch {
+	case !r.shared():
+	case r.Alias.Is4():
+		h.gateway = r.Backend
+	default:
+		var compatible [16]byte
+		copy(compatible[12:], r.Backend.AsSlice())
+		h.gateway = netip.AddrFrom16(compatible)
+	}
+	return h
+}
+
+func (h hop) route(alias netip.Addr) *netlink.Route {
+	r := &netlink.Route{
+		Dst: netipx.AddrIPNet(alias), Protocol: routeProtocol, Priority: routeMetric,
+		Type: h.kind, LinkIndex: h.link, MTU: h.mtu,
+	}
+	if h.kind == unix.RTN_LOCAL {
+		r.Scope = netlink.SCOPE_HOST
+	}
+	if h.gateway.IsValid() {
+		r.Gw, r.Flags = h.gateway.AsSlice(), int(netlink.FLAG_ONLINK)
+	}
+	return r
+}
+
+func readHop(r *netlink.Route) hop {
+	if r.Type == unix.RTN_UNREACHABLE {
+		return unreachableHop // IPv6 reports it on lo, and IPv4 on no device.
+	}
+	return hop{kind: r.Type, link: r.LinkIndex, gateway: rtnl.Addr(r.Gw), mtu: r.MTU}
 }

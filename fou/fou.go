@@ -130,7 +130,7 @@ func (d *Driver) wrote(err error) error {
 // validate returns the routes without repeats, or what makes the state as a whole unusable.
 func (s State) validate() ([]Route, error) {
 	for _, source := range s.Sources {
-		if !usable(source) || s.source(source) != source {
+		if !usable(source) || rtnl.SourceFor(s.Sources, source) != source {
 			return nil, fmt.Errorf("tunnel sources %v: give at most one unicast address per family", s.Sources)
 		}
 	}
@@ -156,16 +156,6 @@ func (s State) validate() ([]Route, error) {
 
 func usable(a netip.Addr) bool {
 	return a.IsValid() && !a.IsUnspecified() && !a.IsMulticast() && !a.Is4In6() && a.Zone() == ""
-}
-
-// source returns the source address of backend's family, or an invalid one.
-func (s State) source(backend netip.Addr) netip.Addr {
-	for _, source := range s.Sources {
-		if source.Is4() == backend.Is4() {
-			return source
-		}
-	}
-	return netip.Addr{}
 }
 
 func (s State) port(alias netip.Addr) uint16 {

@@ -12,6 +12,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
@@ -69,7 +70,7 @@ func (w wire) checkWrapped(t *testing.T, at *netns.Namespace, s State, r Route) 
 	receiver, err := at.ListenPacket("udp", netip.AddrPortFrom(r.Backend, s.port(r.Alias)).String())
 	labtest.Must(t, err)
 	defer receiver.Close()
-	sender, err := w.host.DialWith(t.Context(), &net.Dialer{LocalAddr: &net.UDPAddr{IP: s.source(r.Alias).Next().AsSlice()}},
+	sender, err := w.host.DialWith(t.Context(), &net.Dialer{LocalAddr: &net.UDPAddr{IP: rtnl.SourceFor(s.Sources, r.Alias).Next().AsSlice()}},
 		"udp", netip.AddrPortFrom(r.Alias, 9).String())
 	labtest.Must(t, err)
 	defer sender.Close()
@@ -87,7 +88,7 @@ func (w wire) checkWrapped(t *testing.T, at *netns.Namespace, s State, r Route) 
 			}
 			inner := gopacket.NewPacket(buffer[:n], first, gopacket.Default)
 			if inner.ApplicationLayer() != nil && string(inner.ApplicationLayer().Payload()) == "hello" {
-				return netip.MustParseAddrPort(from.String()).Addr() == s.source(r.Backend) &&
+				return netip.MustParseAddrPort(from.String()).Addr() == rtnl.SourceFor(s.Sources, r.Backend) &&
 					inner.NetworkLayer().NetworkFlow().Dst().String() == r.Alias.String()
 			}
 		}

@@ -42,22 +42,16 @@ var errNoUnderlay = errors.New("no route to the backend")
 
 func (p *pass) read(routes []Route) error {
 	h := p.driver.handle
-	links, err := rtnl.Dump(h.LinkList)
+	links, err := rtnl.Links(h)
 	if err != nil {
-		return fmt.Errorf("list devices: %w", err)
+		return err
 	}
 	p.devices, p.mtus = map[string]netlink.Link{}, map[int]int{}
 	for _, link := range links {
 		p.devices[link.Attrs().Name], p.mtus[link.Attrs().Index] = link, link.Attrs().MTU
 	}
-
-	addrs, err := rtnl.Dump(func() ([]netlink.Addr, error) { return h.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return fmt.Errorf("list addresses: %w", err)
-	}
-	p.own = map[netip.Addr]bool{}
-	for _, a := range addrs {
-		p.own[address(a.IP)] = true
+	if p.own, err = rtnl.Addresses(h); err != nil {
+		return err
 	}
 	return p.readRoutes(routes)
 }
@@ -114,7 +108,7 @@ func (p *pass) run(ctx context.Context, routes []Route) error {
 }
 
 func (p *pass) findPath(r leg) path {
-	source := p.want.source(r.Backend)
+	source := rtnl.SourceFor(p.want.Sources, r.Backend)
 	switch {
 	case !usable(r.Backend):
 		return path{err: errors.New("the backend is not a unicast address")}

@@ -57,7 +57,8 @@ func (s *store) converge(ctx context.Context, want []wantedTable) error {
 		if slices.Equal(b.lines, failed.lines) {
 			break // nothing moved under us, so the batch itself is at fault
 		}
-		if cause = s.tool.write(ctx, b); cause == nil {
+		cause = s.tool.write(ctx, b)
+		if cause == nil {
 			s.writes += b.changes
 			s.repairs += b.repairs
 			return s.learn(ctx, want)

@@ -77,7 +77,8 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 
 // Counters returns what the redirector has counted.
 func (r *Receiver) Counters() engine.Counters {
-	c := bpfstate.Counters(r.redirector.Stats())
+	c := engine.NewCounters()
+	bpfstate.Count(&c, r.redirector.Stats)
 	c.Writes["localvip"], c.Drift["localvip"] = r.vips.Writes(), r.vipDrift
 	return c
 }

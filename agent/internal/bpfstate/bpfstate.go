@@ -136,14 +136,18 @@ func Failures(err error) engine.Failures {
 	return failed
 }
 
-// Counters translates the results of a program's Stats.
-func Counters(stats ebpf.Stats, err error) engine.Counters {
-	c := engine.NewCounters()
+// Count adds a program's statistics to the host's counters.
+func Count(c *engine.Counters, read func() (ebpf.Stats, error)) {
+	stats, err := read()
 	if err != nil {
-		c.Problems = []string{fmt.Sprintf("read the eBPF counters: %v", err)}
-		return c
+		c.Problems = append(c.Problems, fmt.Sprintf("read the eBPF counters: %v", err))
+		return
 	}
-	c.Traffic, c.Drops, c.Rules, c.SecondHops, c.Problems = stats.Services, stats.Drops, stats.Rules, stats.SecondHops, stats.Warnings
+	maps.Copy(c.Traffic, stats.Services)
+	for reason, n := range stats.Drops {
+		c.Drops[reason] += n
+	}
+	c.Rules, c.SecondHops, c.Problems = stats.Rules, stats.SecondHops, append(c.Problems, stats.Warnings...)
 	c.Writes["ebpf"], c.Drift["ebpf"] = stats.Writes, stats.Repairs
 	for _, i := range stats.Interfaces {
 		if i.Fallback != "" {
@@ -151,10 +155,9 @@ func Counters(stats ebpf.Stats, err error) engine.Counters {
 		}
 	}
 	for _, address := range slices.SortedFunc(maps.Keys(stats.Backends), netip.Addr.Compare) {
-		c.Backends[address] = stats.Backends[address].Traffic
+		c.AddBackend(address, stats.Backends[address].Traffic)
 		if why := stats.Backends[address].Unreachable; why != "" {
 			c.Problems = append(c.Problems, fmt.Sprintf("backend %v is out of reach: %s", address, why))
 		}
 	}
-	return c
 }

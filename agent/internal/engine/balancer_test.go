@@ -20,7 +20,7 @@ type fakeEngine struct {
 	maglevOnly bool
 	fail       Failures
 	running    []string
-	counters   Counters
+	dropped    uint64
 	applied    func()
 }
 
@@ -46,8 +46,8 @@ func (e *fakeEngine) Apply(_ context.Context, want *Desired, runs func(string) b
 	return e.fail
 }
 
-func (e *fakeEngine) Counters() Counters { return e.counters }
-func (e *fakeEngine) Close() error       { return nil }
+func (e *fakeEngine) Count(c *Counters) { c.Drops["no_service"] += e.dropped }
+func (e *fakeEngine) Close() error      { return nil }
 
 func bothEngines(t *testing.T) (*Balancer, map[site.Engine]*fakeEngine) {
 	engines := map[site.Engine]*fakeEngine{site.XDP: {}, site.IPVS: {maglevOnly: true}}
@@ -140,8 +140,8 @@ func TestFailedUpdateKeepsWhatStillForwards(t *testing.T) {
 
 func TestEnginesCountersAreSummed(t *testing.T) {
 	b, engines := bothEngines(t)
-	engines[site.XDP].counters.Drops = map[string]uint64{"no_service": 2}
-	engines[site.IPVS].counters.Drops = map[string]uint64{"no_service": 3}
+	engines[site.XDP].dropped = 2
+	engines[site.IPVS].dropped = 3
 	if got := b.Counters().Drops["no_service"]; got != 5 {
 		t.Errorf("%d drops, want 5", got)
 	}

@@ -3,8 +3,8 @@
 package engine
 
 import (
+	"cmp"
 	"context"
-	"maps"
 	"net/netip"
 
 	"fairlead/ebpf"
@@ -19,8 +19,8 @@ type Engine interface {
 	// Apply makes the engine forward the services of want that runs selects by name, and lets the packets of the
 	// others through. It repairs what someone else has changed, and is safe to repeat.
 	Apply(ctx context.Context, want *Desired, runs func(service string) bool) Failures
-	// Counters returns what the engine has counted.
-	Counters() Counters
+	// Count adds what the engine has counted to the host's counters.
+	Count(*Counters)
 	// Close releases the engine and leaves it forwarding.
 	Close() error
 }
@@ -51,12 +51,7 @@ type Failures struct {
 	Lost bool
 }
 
-func (f Failures) of(service string) error {
-	if err := f.Services[service]; err != nil {
-		return err
-	}
-	return f.All
-}
+func (f Failures) of(service string) error { return cmp.Or(f.Services[service], f.All) }
 
 // SplitErrors undoes errors.Join, at any depth. Drivers join an error for each service or route that failed.
 func SplitErrors(err error) (parts []error) {
@@ -70,7 +65,7 @@ func SplitErrors(err error) (parts []error) {
 	return parts
 }
 
-// Counters is what an engine, a whole balancer or a backend has counted.
+// Counters is what a balancer or a backend has counted.
 type Counters struct {
 	// Traffic and SecondHops are by service.
 	Traffic    map[string]ebpf.Traffic
@@ -94,12 +89,11 @@ type Entries struct {
 	Old uint64
 }
 
-// NewCounters returns counters whose maps are empty and ready for use.
+// NewCounters returns counters that engines can add to.
 func NewCounters() Counters {
 	return Counters{
 		Traffic: map[string]ebpf.Traffic{}, Backends: map[netip.Addr]ebpf.Traffic{}, Drops: map[string]uint64{},
-		Rules: map[string]ebpf.RuleStats{}, Entries: map[string]Entries{},
-		Writes: map[string]uint64{}, Drift: map[string]uint64{},
+		Entries: map[string]Entries{}, Writes: map[string]uint64{}, Drift: map[string]uint64{},
 	}
 }
 
@@ -107,20 +101,4 @@ func NewCounters() Counters {
 func (c *Counters) AddBackend(address netip.Addr, more ebpf.Traffic) {
 	sum := c.Backends[address]
 	c.Backends[address] = ebpf.Traffic{Packets: sum.Packets + more.Packets, Bytes: sum.Bytes + more.Bytes}
-}
-
-// add takes in another engine's counters. Engines have backends and reasons for drops in common, and nothing else.
-func (c *Counters) add(other Counters) {
-	maps.Copy(c.Traffic, other.Traffic)
-	maps.Copy(c.Rules, other.Rules)
-	maps.Copy(c.Entries, other.Entries)
-	maps.Copy(c.Writes, other.Writes)
-	maps.Copy(c.Drift, other.Drift)
-	for address, traffic := range other.Backends {
-		c.AddBackend(address, traffic)
-	}
-	for reason, n := range other.Drops {
-		c.Drops[reason] += n
-	}
-	c.Problems = append(c.Problems, other.Problems...)
 }

@@ -68,7 +68,8 @@ func grow(boxes []pending) *node {
 		return len(b.ranges) == 0
 	})
 	var parted bool
-	if n.field, n.pivot, parted = bestCut(boxes); !parted {
+	n.field, n.pivot, parted = bestCut(boxes)
+	if !parted {
 		for _, b := range boxes {
 			n.rest = append(n.rest, &node{checks: b.ranges, found: []int{b.index}})
 		}

@@ -96,7 +96,7 @@ func readNeighbours(h *netlink.Handle) (map[neighbourKey]netlink.Neigh, error) {
 			return nil, fmt.Errorf("list neighbours: %w", err)
 		}
 		for _, entry := range list {
-			entries[neighbourKey{entry.LinkIndex, addressOf(entry.IP)}] = entry
+			entries[neighbourKey{entry.LinkIndex, rtnl.Addr(entry.IP)}] = entry
 		}
 	}
 	return entries, nil

@@ -2,16 +2,18 @@
 package nexthop
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"fairlead/internal/host/rtnl"
 )
 
 // Path is the way to a backend.
@@ -91,20 +93,8 @@ func choosePath(backend netip.Addr, route route, known neighbours) Path {
 	return Path{Source: route.source, Egress: hop.egress, MAC: known[hop.neighbour].mac}
 }
 
-func (r *Resolver) source(backend netip.Addr) netip.Addr {
-	for _, source := range r.sources {
-		if source.Is4() == backend.Is4() {
-			return source
-		}
-	}
-	return netip.Addr{}
-}
-
 func (r *Resolver) localRoute(backend netip.Addr) route {
-	if source := r.source(backend); source.IsValid() {
-		return route{source: source, local: true}
-	}
-	return route{source: backend, local: true}
+	return route{source: cmp.Or(rtnl.SourceFor(r.sources, backend), backend), local: true}
 }
 
 func (r *Resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (*netlink.Route, error) {
@@ -124,7 +114,7 @@ func (r *Resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (
 }
 
 func (r *Resolver) route(backend netip.Addr, links *Links) (route, error) {
-	out := route{source: r.source(backend)}
+	out := route{source: rtnl.SourceFor(r.sources, backend)}
 	found, err := r.lookUp(backend, netlink.RouteGetOptions{FIBMatch: true, SrcAddr: out.source.AsSlice()})
 	switch {
 	case err != nil:
@@ -139,7 +129,7 @@ func (r *Resolver) route(backend netip.Addr, links *Links) (route, error) {
 		if err != nil {
 			return route{}, err
 		}
-		out.source = addressOf(chosen.Src)
+		out.source = rtnl.Addr(chosen.Src)
 		if !out.source.IsValid() || out.source.IsLinkLocalUnicast() {
 			return route{}, errors.New("this host has no source address of its family")
 		}
@@ -170,9 +160,9 @@ func nextHops(backend netip.Addr, found *netlink.Route, links *Links) ([]nextHop
 		}
 		neighbour := backend
 		if via, ok := info.Via.(*netlink.Via); ok {
-			neighbour = addressOf(via.Addr)
+			neighbour = rtnl.Addr(via.Addr)
 		} else if info.Gw != nil {
-			neighbour = addressOf(info.Gw)
+			neighbour = rtnl.Addr(info.Gw)
 		}
 		hops = append(hops, nextHop{neighbourKey{info.LinkIndex, neighbour}, out})
 	}
@@ -198,15 +188,10 @@ func ToPeer(h *netlink.Handle, peer, self netip.Addr) Path {
 	// Other backends know this host by that address.
 	source := self
 	if self.BitLen() != peer.BitLen() {
-		source = addressOf(routes[0].Src)
+		source = rtnl.Addr(routes[0].Src)
 	}
 	if !source.IsValid() {
 		return Path{}
 	}
 	return Path{Source: source, Egress: Egress{Link: routes[0].LinkIndex}}
-}
-
-func addressOf(ip net.IP) netip.Addr {
-	address, _ := netip.AddrFromSlice(ip)
-	return address.Unmap()
 }

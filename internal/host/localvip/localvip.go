@@ -10,8 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -49,13 +47,12 @@ func ARPSettings() []sysctl.Setting {
 	}
 }
 
-// Keeper holds one owner's VIPs.
+// Keeper holds one owner's VIPs. It is not safe for concurrent use.
 type Keeper struct {
 	owner  Owner
-	mu     sync.Mutex
 	handle *netlink.Handle
 	arp    *sysctl.Keeper
-	writes atomic.Uint64
+	writes uint64
 }
 
 // New returns a keeper for the calling thread's network namespace, where Apply must be called too.
@@ -78,7 +75,7 @@ func (k *Keeper) Close() error {
 }
 
 // Writes returns how many changes the keeper has made to the kernel.
-func (k *Keeper) Writes() uint64 { return k.writes.Load() + k.arp.Writes() }
+func (k *Keeper) Writes() uint64 { return k.writes + k.arp.Writes() }
 
 // Cleanup removes the VIPs of every owner and restores the ARP settings.
 func Cleanup(ctx context.Context, stateDir string) error {
@@ -95,8 +92,6 @@ func Cleanup(ctx context.Context, stateDir string) error {
 
 // Apply makes the owner's local VIPs equal vips, which may repeat and overlap. One that fails does not stop the others.
 func (k *Keeper) Apply(ctx context.Context, vips []netip.Prefix) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
 	for _, vip := range vips {
 		if !vip.IsValid() || vip.Bits() == 0 || vip != vip.Masked() || vip.Addr().Is4In6() {
 			return fmt.Errorf("local VIPs: %s is not an address or a network", vip)
@@ -207,6 +202,21 @@ func (k *Keeper) count(action string, vip fmt.Stringer, err error) error {
 	if err != nil {
 		return fmt.Errorf("%s %s: %w", action, vip, err)
 	}
-	k.writes.Add(1)
+	k.writes++
 	return nil
+}
+
+// Held returns the VIPs that the kernel routes locally for the owner.
+func (k *Keeper) Held() ([]netip.Prefix, error) {
+	routes, err := rtnl.Routes(k.handle, unix.RT_TABLE_LOCAL, func(_ netip.Prefix, r *netlink.Route) bool {
+		return r.Protocol == netlink.RouteProtocol(k.owner)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list local routes: %w", err)
+	}
+	vips := make([]netip.Prefix, len(routes))
+	for i := range routes {
+		vips[i] = rtnl.Destination(&routes[i])
+	}
+	return vips, nil
 }

@@ -2,9 +2,14 @@
 package rtnl
 
 import (
+	"bytes"
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
+	"os/exec"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -22,13 +27,44 @@ func Dump[T any](list func() (T, error)) (T, error) {
 	return result, err
 }
 
-// Links returns all interfaces.
+// Links returns all interfaces. A nil handle, here and in Addresses, means the calling thread's namespace.
 func Links(h *netlink.Handle) ([]netlink.Link, error) {
-	links, err := Dump(h.LinkList)
+	links, err := Dump(cmp.Or(h, &netlink.Handle{}).LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list interfaces: %w", err)
 	}
 	return links, nil
+}
+
+// Addresses returns those of all interfaces.
+func Addresses(h *netlink.Handle) (map[netip.Addr]bool, error) {
+	list, err := Dump(func() ([]netlink.Addr, error) { return cmp.Or(h, &netlink.Handle{}).AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list this host's addresses: %w", err)
+	}
+	addresses := make(map[netip.Addr]bool, len(list))
+	for _, a := range list {
+		addresses[Addr(a.IP)] = true
+	}
+	return addresses, nil
+}
+
+// Addr converts an address from netlink, taking "any" as no address.
+func Addr(ip net.IP) netip.Addr {
+	if a, ok := netipx.FromStdIP(ip); ok && !a.IsUnspecified() {
+		return a
+	}
+	return netip.Addr{}
+}
+
+// SourceFor returns the first of sources that is of the destination's family, or an invalid address.
+func SourceFor(sources []netip.Addr, destination netip.Addr) netip.Addr {
+	for _, source := range sources {
+		if source.Is4() == destination.Is4() {
+			return source
+		}
+	}
+	return netip.Addr{}
 }
 
 // Routes returns the routes of a table, in both families, that keep selects. It never holds the others, which may be a million.
@@ -52,4 +88,18 @@ func Destination(r *netlink.Route) netip.Prefix {
 	}
 	dst, _ := netipx.FromStdIPNet(r.Dst)
 	return dst
+}
+
+// LoadFOU loads the FOU modules, which the kernel, unlike those of tunnel devices, does not load on demand.
+func LoadFOU(ctx context.Context) error {
+	modprobe, err := exec.LookPath("modprobe")
+	if err != nil {
+		modprobe = "/sbin/modprobe"
+	}
+	if out, err := exec.CommandContext(ctx, modprobe, "fou").CombinedOutput(); err != nil {
+		return fmt.Errorf("modprobe fou: %w: %s", err, bytes.TrimSpace(out))
+	}
+	// A kernel without IPv6 has no fou6, and only sending over IPv6 needs it.
+	_ = exec.CommandContext(ctx, modprobe, "fou6").Run()
+	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"go4.org/netipx"
 
 	"fairlead/internal/host/localvip"
 	"fairlead/internal/host/rtnl"
@@ -33,19 +32,6 @@ func (s *session) count(err error) error {
 		s.changes++
 	}
 	return err
-}
-
-// localAddresses returns the addresses of this host.
-func localAddresses() ([]netip.Addr, error) {
-	addrs, err := rtnl.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list this host's addresses: %w", err)
-	}
-	local := make([]netip.Addr, len(addrs))
-	for i, a := range addrs {
-		local[i], _ = netipx.FromStdIP(a.IP)
-	}
-	return local, nil
 }
 
 // Apply sets up the calling thread's network namespace, and removes what an earlier plan needed and this one does not.
@@ -95,12 +81,12 @@ func Cleanup(ctx context.Context, stateDir string) error {
 
 // preflight refuses, before anything changes, a host on which the plan cannot work.
 func preflight(ctx context.Context, p Plan) error {
-	local, err := localAddresses()
+	local, err := rtnl.Addresses(nil)
 	if err != nil {
 		return err
 	}
 	for i, a := range p.Addresses {
-		if !slices.Contains(local, a) {
+		if !local[a] {
 			return fmt.Errorf("backend %q has the address %s, which this host does not; run this there, or use --print", p.Backends[i], a)
 		}
 	}
@@ -115,9 +101,9 @@ func preflight(ctx context.Context, p Plan) error {
 
 // removeStale removes our devices that p has no use for, with their ports, and returns all other devices.
 func (s *session) removeStale(p Plan) ([]netlink.Link, error) {
-	links, err := rtnl.Dump(netlink.LinkList)
+	links, err := rtnl.Links(nil)
 	if err != nil {
-		return nil, fmt.Errorf("list devices: %w", err)
+		return nil, err
 	}
 	devices := p.devices()
 	var kept []netlink.Link

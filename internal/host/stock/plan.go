@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/site"
 )
 
@@ -41,11 +42,11 @@ func Find(file *site.Spec, names []string) (Plan, error) {
 }
 
 func findLocal(file *site.Spec) (Plan, error) {
-	local, err := localAddresses()
+	local, err := rtnl.Addresses(nil)
 	if err != nil {
 		return Plan{}, err
 	}
-	p := collect(file, func(b site.Backend) bool { return slices.Contains(local, b.Address) })
+	p := collect(file, func(b site.Backend) bool { return local[b.Address] })
 	if len(p.Backends) == 0 {
 		return Plan{}, fmt.Errorf("no backend has an address of this host; run this on a backend, or give --name; %s", known(file))
 	}

@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"fairlead/internal/envelope"
 	"fairlead/internal/statefile"
@@ -44,7 +43,7 @@ func (s Setting) SatisfiedBy(have int) bool { return have == s.Value || s.AtLeas
 type Keeper struct {
 	file    string
 	changes map[string]change
-	writes  atomic.Uint64
+	writes  uint64
 }
 
 // change records what a key held before we first wrote it, and what we last wrote.
@@ -69,7 +68,7 @@ func New(stateDir, owner string) *Keeper {
 }
 
 // Writes returns how many values the keeper has written to the kernel.
-func (k *Keeper) Writes() uint64 { return k.writes.Load() }
+func (k *Keeper) Writes() uint64 { return k.writes }
 
 // Apply makes want hold, and restores the keys that it changed earlier and that want no longer names.
 // One key that fails does not stop the others.
@@ -142,7 +141,7 @@ func (k *Keeper) set(key string, value int) error {
 	if err := os.WriteFile(path(key), []byte(strconv.Itoa(value)), 0o600); err != nil {
 		return fmt.Errorf("set sysctl to %d: %w", value, err)
 	}
-	k.writes.Add(1)
+	k.writes++
 	return nil
 }
 

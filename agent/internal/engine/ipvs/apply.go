@@ -103,8 +103,11 @@ func (p *pass) applyRules(ctx context.Context, frontends []frontend) error {
 		return err
 	}
 	vips := vipsOf(frontends)
-	wanted := setOf(vips)
-	leaving := slices.DeleteFunc(held, func(vip netip.Prefix) bool { return wanted[vip] })
+	slices.SortFunc(vips, netip.Prefix.Compare)
+	leaving := slices.DeleteFunc(held, func(vip netip.Prefix) bool {
+		_, wanted := slices.BinarySearchFunc(vips, vip, netip.Prefix.Compare)
+		return wanted
+	})
 	host := p.config
 	host.Sources = tunnelSources(host.Sources, p.routes)
 	if err := p.rules.Apply(ctx, chains(host, p.ports, frontends, leaving)); err != nil {
@@ -137,12 +140,4 @@ func (p *pass) applyTunnels(ctx context.Context, routes []fou.Route) (map[netip.
 		return nil, fmt.Errorf("set up tunnels: %w", err)
 	}
 	return broken, nil
-}
-
-func setOf[T comparable](list []T) map[T]bool {
-	set := make(map[T]bool, len(list))
-	for _, item := range list {
-		set[item] = true
-	}
-	return set
 }

@@ -12,11 +12,16 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
+	"os/exec"
 	"slices"
+
+	"github.com/vishvananda/netlink"
 
 	"fairlead/agent/internal/engine"
 	"fairlead/fou"
 	"fairlead/internal/host/localvip"
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/host/sysctl"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -63,8 +68,10 @@ type Engine struct {
 
 	// steady is what the last Apply was given, if it did all of it and read the counters. Otherwise it is nil.
 	steady *engine.Desired
-	stats  Stats
-	drift  map[string]uint64
+	// The rest is as of the last readStats. Writes and drift are by driver.
+	writes, drift map[string]uint64
+	ruleStats     []iptables.RuleStats
+	generations   int
 }
 
 // New returns an engine, or an error that says what the host lacks. It may load modules, and changes nothing else.
@@ -112,21 +119,9 @@ func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(serv
 	services := slices.DeleteFunc(slices.Clone(want.Services), func(s snapshot.Service) bool { return !runs(s.Name) })
 	unchanged := want == e.steady && slices.EqualFunc(services, e.services, func(a, b snapshot.Service) bool { return a.Name == b.Name })
 	failed.Services, failed.All = e.forward(ctx, want.Tunnel, services)
-
+	err := e.readStats(ctx, unchanged)
 	e.steady = nil
-	stats, err := e.readStats(ctx)
-	if err != nil {
-		return failed
-	}
-	// When nothing has changed, every write is a repair, except the removal of a generation that has emptied.
-	for driver, writes := range stats.Writes {
-		expired := driver == "ipvs" && stats.generations() < e.stats.generations()
-		if unchanged && writes > e.stats.Writes[driver] && !expired {
-			e.drift[driver]++
-		}
-	}
-	e.stats = stats
-	if failed.All == nil && len(failed.Services) == 0 {
+	if err == nil && failed.All == nil && len(failed.Services) == 0 {
 		e.steady = want
 	}
 	return failed
@@ -172,9 +167,10 @@ func (e *Engine) Close() error {
 // have IPVS. Only the sysctls' former values need StateDir.
 func Cleanup(ctx context.Context, config Config) error {
 	var driver *ipvs.Driver
-	if ipvsLoaded() {
-		var err error
-		if driver, err = ipvs.New(); err != nil && !errors.Is(err, errors.ErrUnsupported) {
+	// Opening the driver would load IPVS on a host that has never used it.
+	if _, err := os.Stat("/proc/sys/net/ipv4/vs"); err == nil {
+		driver, err = ipvs.New()
+		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
 			return err
 		}
 	}
@@ -183,4 +179,20 @@ func Cleanup(ctx context.Context, config Config) error {
 		return err
 	}
 	return errors.Join(e.remove(ctx), e.Close())
+}
+
+// checkHost looks for what the engine needs besides IPVS.
+func checkHost() error {
+	if _, err := netlink.GenlFamilyGet("fou"); err != nil {
+		if err := rtnl.LoadFOU(context.Background()); err != nil {
+			return fmt.Errorf("%w: the kernel has no FOU (%w); run \"modprobe fou\" on the host, or use a kernel with "+
+				"CONFIG_NET_FOU_IP_TUNNELS", errors.ErrUnsupported, err)
+		}
+	}
+	for _, program := range []string{"iptables", "iptables-nft", "iptables-legacy"} {
+		if _, err := exec.LookPath(program); err == nil {
+			return nil
+		}
+	}
+	return fmt.Errorf("%w: IPVS services need iptables, which is not in PATH; install it", errors.ErrUnsupported)
 }

@@ -1,6 +1,7 @@
 package ipvs
 
 import (
+	"os"
 	"os/exec"
 	"testing"
 
@@ -71,4 +72,9 @@ func unloadModules(t *testing.T) {
 	if ipvsLoaded() {
 		t.Fatal("IPVS is still loaded")
 	}
+}
+
+func ipvsLoaded() bool {
+	_, err := os.Stat("/proc/sys/net/ipv4/vs")
+	return err == nil
 }

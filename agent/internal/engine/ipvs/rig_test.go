@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"fairlead/agent/internal/engine"
 	"fairlead/internal/host/stock"
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
@@ -106,13 +107,18 @@ func (b *balancer) apply(tb testing.TB, services ...snapshot.Service) {
 	}
 }
 
-func (b *balancer) stats(tb testing.TB) (stats Stats) {
+// counted is what an engine reports, with the detail that it keeps on each service.
+type counted struct {
+	engine.Counters
+	Services map[string]ServiceStats
+}
+
+func (b *balancer) stats(tb testing.TB) counted {
 	tb.Helper()
-	labtest.Must(tb, b.Do(func() (err error) {
-		stats, err = b.engine.readStats(tb.Context())
-		return err
-	}))
-	return stats
+	labtest.Must(tb, b.Do(func() error { return b.engine.readStats(tb.Context(), false) }))
+	c := counted{engine.NewCounters(), b.engine.ledger.services}
+	b.engine.Count(&c.Counters)
+	return c
 }
 
 func (b *balancer) shell(tb testing.TB, script string) string {

@@ -270,13 +270,3 @@ func (f frontend) rules(vip netip.Prefix) []iptables.Rule {
 	}
 	return rules
 }
-
-func drops(rules []iptables.RuleStats) map[string]uint64 {
-	counts := map[string]uint64{}
-	for _, rule := range rules {
-		if reason, ok := dropReasons[rule.Chain]; ok {
-			counts[reason] += rule.Packets
-		}
-	}
-	return counts
-}

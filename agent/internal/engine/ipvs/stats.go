@@ -14,17 +14,6 @@ import (
 	"fairlead/ipvs"
 )
 
-// Stats is what the kernel has counted.
-type Stats struct {
-	// Services are keyed by name.
-	Services map[string]ServiceStats
-	// Drops counts packets by the reason that they were not forwarded. "too_big" counts every such error that the
-	// host sends.
-	Drops map[string]uint64
-	// Writes counts the kernel changes made since New, by driver: ipvs, fou, iptables, nftables, sysctl and localvip.
-	Writes map[string]uint64
-}
-
 // ServiceStats sums a service's generations.
 type ServiceStats struct {
 	Counters
@@ -49,20 +38,19 @@ func (c Counters) plus(o Counters) Counters {
 	return Counters{c.Packets + o.Packets, c.Bytes + o.Bytes, c.Connections + o.Connections}
 }
 
-func (s Stats) generations() (n int) {
-	for _, svc := range s.Services {
-		n += svc.Generations
+// Count implements engine.Engine, with what the last Apply read. The drops for "too_big" are every such error that the
+// host has sent.
+func (e *Engine) Count(c *engine.Counters) {
+	maps.Copy(c.Writes, e.writes)
+	maps.Copy(c.Drift, e.drift)
+	for _, rule := range e.ruleStats {
+		if reason, ok := dropReasons[rule.Chain]; ok {
+			c.Drops[reason] += rule.Packets
+		}
 	}
-	return n
-}
-
-// Counters implements engine.Engine, with what the last Apply read.
-func (e *Engine) Counters() engine.Counters {
-	c := engine.NewCounters()
-	c.Writes, c.Drops, c.Drift = e.stats.Writes, e.stats.Drops, maps.Clone(e.drift)
 	for i := range e.services {
 		svc := &e.services[i]
-		counted := e.stats.Services[svc.Name]
+		counted := e.ledger.services[svc.Name]
 		c.Traffic[svc.Name] = ebpf.Traffic{Packets: counted.Packets, Bytes: counted.Bytes}
 		c.Entries[svc.Name] = engine.Entries{ByBackend: map[netip.Addr]uint64{}, Old: counted.OldConnections}
 		for _, b := range svc.Backends {
@@ -73,25 +61,28 @@ func (e *Engine) Counters() engine.Counters {
 			}
 		}
 	}
-	return c
 }
 
-// readStats reads the kernel's counters, for the services last applied.
-func (e *Engine) readStats(ctx context.Context) (Stats, error) {
+// readStats refreshes what Count reports. If the last Apply was to change nothing, its writes count as drift, apart
+// from those that removed a generation which had emptied.
+func (e *Engine) readStats(ctx context.Context, unchanged bool) error {
 	kernel, ipvsErr := e.read(ctx)
 	rules, rulesErr := e.rules.Stats(ctx)
-	return Stats{
-		Services: e.ledger.services,
-		Drops:    drops(rules.Rules),
-		Writes: map[string]uint64{
-			"ipvs":     kernel.Writes,
-			"fou":      e.tunnels.Stats().Writes,
-			"iptables": rules.Writes,
-			"nftables": e.bypass.writes,
-			"sysctl":   e.settings.Writes(),
-			"localvip": e.vips.Writes(),
-		},
-	}, errors.Join(ipvsErr, rulesErr)
+	if err := errors.Join(ipvsErr, rulesErr); err != nil {
+		return err
+	}
+	writes := map[string]uint64{
+		"ipvs": kernel.Writes, "fou": e.tunnels.Stats().Writes, "iptables": rules.Writes,
+		"nftables": e.bypass.writes, "sysctl": e.settings.Writes(), "localvip": e.vips.Writes(),
+	}
+	for driver, n := range writes {
+		expired := driver == "ipvs" && len(kernel.Services) < e.generations
+		if unchanged && n > e.writes[driver] && !expired {
+			e.drift[driver]++
+		}
+	}
+	e.writes, e.ruleStats, e.generations = writes, rules.Rules, len(kernel.Services)
+	return nil
 }
 
 // read returns the state of IPVS, and books its counters while they are there.

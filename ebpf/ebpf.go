@@ -23,5 +23,31 @@
 // docs/xdp.md and docs/redirector.md describe the packets and the maps.
 package ebpf
 
+import (
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"fairlead/ebpf/internal/hook"
+)
+
 //go:generate bpf/compile Balancer -output-dir internal/abi -go-package abi -type drop -type feature -type limit -type image_limit -type maglev -type service_flag -type backend_flag -type header -type backend -type detail -type prefix -type service -type filter_fields -type capture -type capture_record
 //go:generate bpf/compile Redirector -output-dir internal/abi -go-package abi -type drop -type peer_flag -type header -type peer
+
+// Remove detaches, from every interface of the calling thread's network
+// namespace, the programs that drivers with this StateDir attached.
+func Remove(stateDir string) error {
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return fmt.Errorf("open netlink: %w", err)
+	}
+	defer handle.Close()
+	xdp, err := hook.NewXDP(stateDir)
+	if err == nil {
+		defer xdp.Close()
+		_, err = xdp.Detach(handle, nil)
+	}
+	return errors.Join(err, hook.NewIngress(handle, stateDir).Remove())
+}
