@@ -19,7 +19,7 @@ var healthKeys = schema.Object[site.HealthCheck]{
 			"the path to get over HTTPS"),
 		schema.Field("dns", anyTextKind, func(h *site.HealthCheck) *string { return &h.Query },
 			"the name to ask a DNS server for"),
-		schema.Field("tcp", schema.Bool, func(h *site.HealthCheck) *bool { return new(bool) },
+		schema.Field("tcp", schema.Bool, func(*site.HealthCheck) *bool { return new(bool) },
 			"whether the check is a TCP connect"),
 		schema.Field("tunnel", schema.Bool, func(h *site.HealthCheck) *bool { return &h.Tunnel },
 			"whether the backend must also answer through the tunnel").Or("false"),
@@ -66,7 +66,7 @@ var healthKind = schema.Kind[*site.HealthCheck]{
 	},
 }
 
-// chooseProbe sets the probe by which key is written, and fills in the timeout, whose default depends on the interval.
+// chooseProbe sets the probe, for which the model has one field and a file four keys. It also fills in the timeout.
 func chooseProbe(d *schema.Decoder, h *site.HealthCheck, at *schema.Node) {
 	connects, _ := schema.ParseBool(strings.TrimSpace(at.Find("tcp").Text))
 	for _, probe := range []site.Probe{site.ProbeHTTP, site.ProbeHTTPS, site.ProbeDNS, site.ProbeTCP} {

@@ -71,10 +71,21 @@ func TestMillionsOfEntriesAreRefusedBeforeTheyAreParsed(t *testing.T) {
 			runtime.ReadMemStats(&before)
 			_, err := ParseServices("s.yaml", data)
 			runtime.ReadMemStats(&after)
-			refusal{line: 1, says: "more than 1000000 lines and entries"}.check(t, err)
+			refusal{line: 1, says: "more than 600000 lines and entries"}.check(t, err)
 			if used := after.TotalAlloc - before.TotalAlloc; used > 128<<20 {
 				t.Errorf("the refusal took %d MiB", used>>20)
 			}
 		})
+	}
+}
+
+func TestTheLimitOnEntriesLeavesRoomForTheLargestSites(t *testing.T) {
+	backends := "backends:\n"
+	for i := range 10 {
+		backends += fmt.Sprintf("  - {name: b%d, address: 10.0.0.%d}\n", i, i+1)
+	}
+	text := edit(manyServices(10_000, ""), "- {", "- ", "backends: 10.0.0.1, }\n", "@", ", ", "\n  ", "@", backends)
+	if got, err := ParseServices("s.yaml", []byte(text)); err != nil || len(got.Services[9999].Backends) != 10 {
+		t.Errorf("10,000 services of 10 backends: %v", err)
 	}
 }

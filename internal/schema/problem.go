@@ -19,7 +19,7 @@ const (
 	// MaxFileSize is the size in bytes of the largest file that is read.
 	MaxFileSize = 8 << 20
 
-	maxEntries  = 1_000_000 // as written; see countEntries
+	maxEntries  = 600_000   // as written; each may take a kilobyte while the file is read
 	maxNodes    = 4_000_000 // after aliases are expanded
 	maxDepth    = 32
 	maxProblems = 100 // errors and warnings each
