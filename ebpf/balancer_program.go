@@ -127,7 +127,7 @@ func (f front) link(spec *cilium.CollectionSpec, name string, first asm.Instruct
 		if err := spec.Variables[abi.BalancerVarCaptureService].Set(f.captured); err != nil {
 			return nil, fmt.Errorf("set the capture's service: %w", err)
 		}
-		maps.Copy(replacements, f.capture.maps)
+		maps.Copy(replacements, f.capture.buffers.Maps)
 		chain[0] = startFunction(chain[0].WithSymbol(next), next, signature)
 		_, wrapper := cutFunction(spec.Programs[abi.BalancerProgCapturePacket].Instructions, next)
 		chain = slices.Concat(wrapper, chain)

@@ -48,10 +48,11 @@ type CapturedPacket struct {
 type Capture struct {
 	balancer *Balancer
 	service  string
-	maps     map[string]*cilium.Map
-	reader   *ringbuf.Reader
-	left     int
-	stop     sync.Once
+	// buffers holds the maps that the program copies packets through.
+	buffers *cilium.Collection
+	reader  *ringbuf.Reader
+	left    int
+	stop    sync.Once
 }
 
 // verdictNames are by enum capture of bpf/front.h.
@@ -94,7 +95,7 @@ func (b *Balancer) StartCapture(config CaptureConfig) (*Capture, error) {
 	case config.Service != "" && !slices.Contains(b.running.layout.counterKeys, image.Key{Service: config.Service}):
 		return nil, fmt.Errorf("XDP runs no service named %.130q on this host", config.Service)
 	}
-	c := &Capture{balancer: b, service: config.Service, maps: map[string]*cilium.Map{}, left: config.Count}
+	c := &Capture{balancer: b, service: config.Service, buffers: &cilium.Collection{Maps: map[string]*cilium.Map{}}, left: config.Count}
 	err = c.open(request)
 	if err == nil {
 		b.capture = c
@@ -113,14 +114,14 @@ func (c *Capture) open(request abi.BalancerCaptureRequest) error {
 		return err
 	}
 	for _, name := range []string{abi.BalancerMapCaptureRequest, abi.BalancerMapCaptureScratch, abi.BalancerMapCaptureRing} {
-		if c.maps[name], err = cilium.NewMap(spec.Maps[name]); err != nil {
+		if c.buffers.Maps[name], err = cilium.NewMap(spec.Maps[name]); err != nil {
 			return err
 		}
 	}
-	if c.reader, err = ringbuf.NewReader(c.maps[abi.BalancerMapCaptureRing]); err != nil {
+	if c.reader, err = ringbuf.NewReader(c.buffers.Maps[abi.BalancerMapCaptureRing]); err != nil {
 		return err
 	}
-	return c.maps[abi.BalancerMapCaptureRequest].Put(uint32(0), request)
+	return c.buffers.Maps[abi.BalancerMapCaptureRequest].Put(uint32(0), request)
 }
 
 // Next waits for a packet. It returns io.EOF after Count of them, or after those that came before Stop.
@@ -167,7 +168,7 @@ func frameDestination(frame []byte) netip.Addr {
 // Lost returns the number of packets that were left out because Next was not called fast enough.
 func (c *Capture) Lost() (uint64, error) {
 	var request abi.BalancerCaptureRequest
-	err := c.maps[abi.BalancerMapCaptureRequest].Lookup(uint32(0), &request)
+	err := c.buffers.Maps[abi.BalancerMapCaptureRequest].Lookup(uint32(0), &request)
 	return request.Lost, err
 }
 
@@ -193,9 +194,7 @@ func (c *Capture) release() (err error) {
 	if c.reader != nil {
 		err = c.reader.Close()
 	}
-	for _, m := range c.maps {
-		err = errors.Join(err, m.Close())
-	}
+	c.buffers.Close()
 	return err
 }
 

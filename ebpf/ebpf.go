@@ -1,4 +1,4 @@
-// package ebpf drives Fairlead's two kernel programs: the [Balancer], which
+// Package ebpf drives Fairlead's two kernel programs: the [Balancer], which
 // encapsulates packets for VIPs in XDP, and the [Redirector], which decapsulates
 // them in TC on a backend.
 //

@@ -36,8 +36,8 @@ type neighbour struct {
 // neighbours are the next hops in use.
 type neighbours map[neighbourKey]neighbour
 
-// refresh makes wanted the next hops in use, reads their state and has the kernel ask after those that are due. It
-// waits so long at most for the new ones.
+// refresh makes wanted the next hops in use, reads their state and has the kernel ask after those that are due.
+// The new ones have until wait is over to answer.
 func (known neighbours) refresh(h *netlink.Handle, wanted []neighbourKey, wait time.Duration) error {
 	keep := make(map[neighbourKey]bool, len(wanted))
 	awaited := map[neighbourKey]bool{}

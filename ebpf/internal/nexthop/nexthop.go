@@ -51,7 +51,7 @@ func NewResolver(h *netlink.Handle, sources []netip.Addr) *Resolver {
 	return &Resolver{netlink: h, sources: sources, neighbours: neighbours{}}
 }
 
-// Resolve returns a path for each backend. It waits so long at most for neighbours that it has not met before.
+// Resolve returns a path for each backend. Neighbours that it has not met before have until wait is over to answer.
 func (r *Resolver) Resolve(backends []netip.Addr, self netip.Addr, links *Links, wait time.Duration) ([]Path, error) {
 	paths, routes := make([]Path, len(backends)), make([]route, len(backends))
 	var wanted []neighbourKey
