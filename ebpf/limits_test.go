@@ -1,6 +1,7 @@
 package ebpf
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"testing"
@@ -66,6 +67,30 @@ func TestModelNeverUnderestimatesAServicesPartOfTheImage(t *testing.T) {
 		labtest.Must(t, l.refused...)
 		if size := len(l.image(nil, 0)) - headerSize - len(s.Backends)*backendSize; size > model.ImageSize() {
 			t.Errorf("%s: the service takes %d bytes, and the model counts %d", name, size, model.ImageSize())
+		}
+	}
+}
+
+func TestModelNeverUnderestimatesNestedVIPs(t *testing.T) {
+	wide := netip.MustParsePrefix("2001:db8::/32")
+	for name, ranges := range map[string]uint16{"the pieces of the wide prefix": 1, "the copies of its ports": 4000} {
+		services := []Service{{Name: "wide", Protocol: TCP, Pass: true, Addresses: []netip.Prefix{wide}}}
+		for i := range ranges {
+			services[0].Ports = append(services[0].Ports, PortRange{1000 + 2*i, 1000 + 2*i})
+		}
+		counted := 0
+		for i, vip := range scatteredPrefixes(rand.New(rand.NewPCG(1, 2)), 50) {
+			services = append(services, Service{Name: fmt.Sprint("s", i), Protocol: TCP, Pass: true, Addresses: []netip.Prefix{vip}, Ports: []PortRange{{80, 80}}})
+			counted += site.NestedSize(vip, wide, int(ranges))
+		}
+		for _, s := range services {
+			model := site.Service{Frontend: site.Frontend{Addresses: s.Addresses, Ports: make([]site.PortRange, len(s.Ports)), Buckets: 1}}
+			counted += model.ImageSize()
+		}
+		l := newLayout(rigState(services...))
+		labtest.Must(t, l.refused...)
+		if size := len(l.image(nil, 0)) - headerSize; size > counted {
+			t.Errorf("%s: the services take %d bytes, and the model counts %d", name, size, counted)
 		}
 	}
 }

@@ -66,13 +66,16 @@ const (
 	bucketBytes  = 4
 	serviceBytes = 128
 	matchBytes   = 32
-	prefixBytes  = 1120
+	leafBytes    = 64
+	nodeBytes    = 1056
+	prefixBytes  = leafBytes + nodeBytes
 	backendBytes = 64
 	// A redirector has each peer in two tries.
 	peerBytes = backendBytes + 2*prefixBytes
 )
 
-// ImageSize returns the most bytes that the service takes in a BPF image, its backends' records aside.
+// ImageSize returns the most bytes that the service takes in a BPF image, apart from its backends' records and any
+// NestedSize.
 func (s *Service) ImageSize() int {
 	prefixes := len(s.Addresses) + len(s.Clients)
 	if s.Hash == HashQUIC {
@@ -81,9 +84,17 @@ func (s *Service) ImageSize() int {
 	return serviceBytes + bucketBytes*cmp.Or(s.Buckets, MaglevBuckets) + matchBytes*len(s.Addresses)*len(s.Ports) + prefixBytes*prefixes
 }
 
+// NestedSize returns the most bytes that a VIP adds to a BPF image by lying inside a wider one with so many ranges of
+// ports. It gets a copy of those, and the wider prefix is cut around it: a piece for each bit, and a node for each byte.
+func NestedSize(inner, outer netip.Prefix, ranges int) int {
+	return matchBytes*ranges + leafBytes*(inner.Bits()-outer.Bits()) + nodeBytes*((inner.Bits()+7)/8-outer.Bits()/8)
+}
+
 // capacity adds up what a site's services take of each limit.
 type capacity struct {
 	services, memberships, marks, image int
+	// largest is the size of the largest image of any balancer or backend.
+	largest int
 	// byBackend is what a backend's own services take in its redirector's image.
 	byBackend map[netip.Addr]redirectorSize
 }
@@ -101,13 +112,13 @@ func (c *capacity) add(s *Service, tunnel *Tunnel) error {
 			c.marks++
 		}
 	}
-	largest := 0
 	for _, b := range s.Backends {
 		own := c.byBackend[b.Address]
 		own = redirectorSize{own.image + size, own.peers + len(s.Backends)}
 		c.byBackend[b.Address] = own
-		largest = max(largest, own.image+peerBytes*min(own.peers, max(len(c.byBackend), len(s.Backends)))+prefixBytes*len(tunnel.Sources))
+		c.largest = max(c.largest, own.image+peerBytes*min(own.peers, max(len(c.byBackend), len(s.Backends)))+prefixBytes*len(tunnel.Sources))
 	}
+	c.largest = max(c.largest, c.image+backendBytes*len(c.byBackend))
 	switch {
 	case c.services > MaxServices:
 		return fmt.Errorf("there are more than %d services; split the site", MaxServices)
@@ -117,7 +128,7 @@ func (c *capacity) add(s *Service, tunnel *Tunnel) error {
 		return fmt.Errorf("the services up to here and their backends are more than %d together, which is all that XDP has counters for; split the site", MaxCounted)
 	case c.marks > MaxMarks:
 		return fmt.Errorf(`the services up to here need more than IPVS's %d firewall marks; set engine "xdp" for some`, MaxMarks)
-	case max(largest, c.image+backendBytes*len(c.byBackend)) > MaxImageSize:
+	case c.largest > MaxImageSize:
 		return fmt.Errorf(`the buckets, addresses and clients of the services up to here need more than the %d MiB of a BPF image, at %d bytes a bucket; lower "buckets", or split the site`,
 			MaxImageSize>>20, bucketBytes)
 	}

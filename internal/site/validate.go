@@ -40,7 +40,7 @@ func (s *Spec) Validate() Problems {
 			within(v, at.key("drain_deadline"), svc.DrainDeadline, DrainDeadlines)
 		}
 	}
-	v.checkSharedAddresses()
+	v.checkSharedAddresses(MaxImageSize - used.largest)
 	return v.problems
 }
 

@@ -32,10 +32,12 @@ type sweep struct {
 	held map[Protocol][]heldPorts
 	// reported keeps a fault from being reported for each address that shows it.
 	reported map[Path]bool
+	// room is the bytes that are left in the BPF image.
+	room int
 }
 
 // checkSharedAddresses checks the services that have an address in common.
-func (v *validator) checkSharedAddresses() {
+func (v *validator) checkSharedAddresses(room int) {
 	var claims []claim
 	for i := range v.spec.Services {
 		svc := &v.spec.Services[i]
@@ -47,7 +49,7 @@ func (v *validator) checkSharedAddresses() {
 		}
 	}
 	slices.SortStableFunc(claims, func(a, b claim) int { return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits())) })
-	s := sweep{validator: v, held: map[Protocol][]heldPorts{}, reported: map[Path]bool{}}
+	s := sweep{validator: v, held: map[Protocol][]heldPorts{}, reported: map[Path]bool{}, room: room}
 	for i := range claims {
 		c := &claims[i]
 		if i > 0 && claims[i-1].Prefix == c.Prefix && claims[i-1].service == c.service {
@@ -82,9 +84,23 @@ func (s *sweep) enter(c *claim) {
 		}
 	}
 	if len(s.stack) > 0 {
-		c.ranges += s.stack[len(s.stack)-1].ranges
+		outer := s.stack[len(s.stack)-1]
+		c.ranges += outer.ranges
+		s.takeRoom(c, outer)
 	}
 	s.stack = append(s.stack, c)
+}
+
+// takeRoom counts what nesting costs. Of the claims on one prefix, the first pays for all.
+func (s *sweep) takeRoom(c, outer *claim) {
+	if c.Prefix == outer.Prefix {
+		return
+	}
+	s.room -= NestedSize(c.Prefix, outer.Prefix, outer.ranges)
+	if s.room < 0 {
+		s.once(c.at, outer.at, "address %s lies inside %v, and a copy of that one's ports for each such address needs more than the %d MiB of a BPF image; keep the VIPs apart",
+			FormatPrefix(c.Prefix), outer.Prefix, MaxImageSize>>20)
+	}
 }
 
 func (s *sweep) once(at, other Path, format string, args ...any) {

@@ -106,3 +106,25 @@ func TestIPVSTakesAMarkForEachFamily(t *testing.T) {
 	}
 	expectProblem(t, s, "services[8192]", "firewall marks")
 }
+
+func TestAVIPInsideAWiderOneTakesThatOnesPortsAgain(t *testing.T) {
+	nested := func(inside int) *Spec {
+		s := validSpec(1+inside, 0)
+		wide := &s.Services[0]
+		wide.Addresses[0], wide.Ports = netip.MustParsePrefix("100.0.0.0/16"), nil
+		for i := range uint16(4000) {
+			wide.Ports = append(wide.Ports, PortRange{1000 + 2*i, 1000 + 2*i})
+		}
+		return s
+	}
+	if problems := nested(1000).Validate(); problems != nil {
+		t.Fatal(problems[0])
+	}
+	problems := nested(3000).Validate()
+	if problems == nil {
+		t.Fatal("366 MiB of port trees were accepted")
+	}
+	if p := problems[0]; p.Path.Key != "addresses" || p.Other.String() != "services[0].addresses[0]" || !strings.Contains(p.Cause, "BPF image") {
+		t.Errorf("got %#v, want a problem with an address inside the first service's", p)
+	}
+}
