@@ -12,6 +12,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"fairlead/internal/wait"
 )
 
 // recheck is how often a session looks for a change in the host's addresses.
@@ -49,12 +51,7 @@ func startSession(ctx context.Context, config Config, peer Peer, routes routeSet
 	}
 	changed := make(chan struct{}, 1)
 	var err error
-	s.speaker, err = newSpeaker(ctx, config, peer, s.journal, func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	})
+	s.speaker, err = newSpeaker(ctx, config, peer, s.journal, func() { wait.Wake(changed) })
 	if err == nil {
 		if err = s.update(ctx, peer, routes); err != nil {
 			s.speaker.stop(ctx)

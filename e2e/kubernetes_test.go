@@ -246,9 +246,8 @@ func (s *shop) withdraws() {
 
 func TestTheManifestsFilesAreValid(t *testing.T) {
 	t.Parallel()
-	manifests, err := kubelab.Manifests()
 	dir := t.TempDir()
-	labtest.Must(t, err, os.CopyFS(dir, os.DirFS(filepath.Join(manifests, "config"))), os.WriteFile(filepath.Join(dir, "token"), []byte("secret"), 0o600))
+	labtest.Must(t, os.CopyFS(dir, os.DirFS(labtest.InModule("deploy/kubernetes/config"))), os.WriteFile(filepath.Join(dir, "token"), []byte("secret"), 0o600))
 	for _, name := range []string{"agent.yaml", "conductor.yaml"} {
 		cmd := exec.CommandContext(t.Context(), programPath(t), "check", "--json", filepath.Join(dir, name))
 		cmd.Env = []string{"NODE_NAME=n1.example.com", "NODE_IP=198.51.100.66", "POD_IP=10.244.1.2"}

@@ -18,6 +18,7 @@ import (
 	"fairlead/ebpf/internal/image"
 	"fairlead/ebpf/internal/nexthop"
 	"fairlead/internal/host/rtnl"
+	"fairlead/internal/wait"
 )
 
 // Mode is the place where an XDP program runs.
@@ -151,12 +152,7 @@ func (b *Balancer) apply(want State) error {
 func (b *Balancer) followNextHops(ctx context.Context) {
 	defer close(b.stopped)
 	var lastProblem string
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(refreshInterval):
-		}
+	for wait.Sleep(ctx, refreshInterval) {
 		b.mu.Lock()
 		err := b.refresh()
 		b.mu.Unlock()

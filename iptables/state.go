@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -18,6 +19,14 @@ const (
 	IPv4 Family = 4
 	IPv6 Family = 6
 )
+
+// FamilyOf returns the family of an address.
+func FamilyOf(a netip.Addr) Family {
+	if a.Is4() {
+		return IPv4
+	}
+	return IPv6
+}
 
 func (f Family) String() string { return fmt.Sprintf("IPv%d", int(f)) }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"fairlead/internal/api"
+	"fairlead/internal/wait"
 )
 
 const (
@@ -46,10 +47,8 @@ func await(cmd *cobra.Command, client *api.Client, timeout time.Duration, check 
 		if timeout > 0 && time.Since(start) > timeout {
 			return statusError{exitDeadline, fmt.Errorf("stopped waiting after %v, and the change goes on: %s", timeout, line)}
 		}
-		select {
-		case <-cmd.Context().Done():
+		if !wait.Sleep(cmd.Context(), pollInterval) {
 			return errors.New("stopped waiting, and the change goes on")
-		case <-time.After(pollInterval):
 		}
 	}
 }

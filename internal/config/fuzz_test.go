@@ -22,7 +22,7 @@ func checkPlaces(t *testing.T, data []byte, err error) {
 	if !ok || len(e.Problems) == 0 {
 		t.Fatalf("no result, and the error is %#v", err)
 	}
-	lines := 2 + strings.Count(Text(data), "\n")
+	lines := 2 + strings.Count(schema.Text(data), "\n")
 	for _, p := range e.Problems {
 		if p.Line < 1 || p.Line > lines || strings.ContainsFunc(p.Message, unicode.IsControl) {
 			t.Fatalf("bad error for a file of %d lines: %q", lines, p)

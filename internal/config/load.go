@@ -20,9 +20,6 @@ type (
 	Error = schema.Error
 )
 
-// Text returns a file's bytes as the text that the loaders read.
-func Text(data []byte) string { return schema.Text(data) }
-
 // LoadServices reads a services file. As with every loader here, its error is an *Error.
 func LoadServices(path string) (*site.Spec, error) {
 	d := schema.NewDecoder(path)

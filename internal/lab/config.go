@@ -120,7 +120,7 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 	sources := []netip.Prefix{balancerNet.v4, balancerNet.v6}
 	for _, h := range l.Balancers() {
 		if h.subnet != balancerNet {
-			sources = append(sources, Single(h.IPv4), Single(h.IPv6))
+			sources = append(sources, site.Single(h.IPv4), site.Single(h.IPv6))
 		}
 	}
 	text := strings.Join(Keys{"tunnel": "{sources: " + list(sources...) + "}"}.entries(l.ServicesKeys), "\n")

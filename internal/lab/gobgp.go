@@ -17,6 +17,8 @@ import (
 	"github.com/osrg/gobgp/v3/pkg/packet/bgp"
 	"github.com/osrg/gobgp/v3/pkg/server"
 	"go4.org/netipx"
+
+	"fairlead/internal/wait"
 )
 
 var families = []*api.Family{
@@ -76,12 +78,7 @@ func startEmbedded(r *Router) (*embedded, error) {
 			Filters: []*api.WatchEventRequest_Table_Filter{{Type: api.WatchEventRequest_Table_Filter_POST_POLICY}},
 		},
 	}
-	return e, e.server.WatchEvent(ctx, events, func(*api.WatchEventResponse) {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	})
+	return e, e.server.WatchEvent(ctx, events, func(*api.WatchEventResponse) { wait.Wake(changed) })
 }
 
 func (*embedded) Start(context.Context) error { return nil }

@@ -24,6 +24,7 @@ import (
 
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
+	"fairlead/internal/wait"
 )
 
 // Addresses for services. The rest of 192.0.2.0/24 and 2001:db8:f::/64 is free too.
@@ -179,11 +180,9 @@ func (l *Lab) Await(ctx context.Context, check func() error) error {
 			lastLine := log[strings.LastIndexByte(log, '\n')+1:]
 			return fmt.Errorf("the daemon on %s has ended (%w): %s", h.Name, cmp.Or(h.daemon.Wait(), errCleanExit), lastLine)
 		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", complaint, context.Cause(ctx))
 		// On an emulated processor, checks in quick succession would starve what they wait for.
-		case <-time.After(max(pause, min(4*time.Since(began), time.Second))):
+		if !wait.Sleep(ctx, max(pause, min(4*time.Since(began), time.Second))) {
+			return fmt.Errorf("%w: %w", complaint, context.Cause(ctx))
 		}
 	}
 }

@@ -59,9 +59,6 @@ func (s subnet) assign(n *netns.Namespace, device string, number int) error {
 	return n.AddAddress(device, netip.PrefixFrom(v4, s.v4.Bits()), netip.PrefixFrom(v6, s.v6.Bits()))
 }
 
-// Single returns the prefix that holds one address.
-func Single(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, a.BitLen()) }
-
 // Speaker is the router's BGP side. It waits for balancers to connect, and
 // installs what they announce with BGPMetric.
 type Speaker interface {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fairlead/internal/site"
+	"fairlead/internal/wait"
 )
 
 // parallelDials is small because a dial holds a thread.
@@ -147,13 +148,8 @@ func (t *Traffic) connect() error {
 
 // every repeats f, after a random start that keeps workers out of step.
 func (t *Traffic) every(interval time.Duration, f func()) {
-	for timer := time.NewTimer(rand.N(interval)); ; timer.Reset(interval) {
-		select {
-		case <-t.finishing.Done():
-			return
-		case <-timer.C:
-			f()
-		}
+	for pause := rand.N(interval); wait.Sleep(t.finishing, pause); pause = interval {
+		f()
 	}
 }
 

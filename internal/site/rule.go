@@ -178,10 +178,10 @@ func (r *Rule) Conditions() string {
 	}
 	add(r.Protocol != "", "%s", r.Protocol)
 	add(r.Fragments, "fragments")
-	add(len(r.Sources) > 0, "from %s", firstFew(r.Sources, FormatPrefix))
-	add(len(r.SourcePorts) > 0, "from port %s", firstFew(r.SourcePorts, PortRange.String))
-	add(len(r.Destinations) > 0, "to %s", firstFew(r.Destinations, FormatPrefix))
-	add(len(r.Ports) > 0, "to port %s", firstFew(r.Ports, PortRange.String))
+	add(len(r.Sources) > 0, "from %s", Abridge(r.Sources, 3, ",", FormatPrefix))
+	add(len(r.SourcePorts) > 0, "from port %s", Abridge(r.SourcePorts, 3, ",", PortRange.String))
+	add(len(r.Destinations) > 0, "to %s", Abridge(r.Destinations, 3, ",", FormatPrefix))
+	add(len(r.Ports) > 0, "to port %s", Abridge(r.Ports, 3, ",", PortRange.String))
 	add(r.Flags != 0, "with %v", r.Flags)
 	add(r.NotFlags != 0, "without %v", r.NotFlags)
 	add(r.MinLength != 0, "length >= %d", r.MinLength)
@@ -189,16 +189,4 @@ func (r *Rule) Conditions() string {
 	add(len(r.Payload.Bytes) > 0, "payload %x at %d", r.Payload.Bytes, r.Payload.Offset)
 	add(len(r.Payload.Mask) > 0, "mask %x", r.Payload.Mask)
 	return strings.Join(words, " ")
-}
-
-func firstFew[T any](items []T, format func(T) string) string {
-	const most = 3
-	var words []string
-	for _, item := range items[:min(len(items), most)] {
-		words = append(words, format(item))
-	}
-	if len(items) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(words, ","), len(items)-most)
-	}
-	return strings.Join(words, ",")
 }

@@ -15,6 +15,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/site"
+	"fairlead/internal/wait"
 )
 
 const (
@@ -174,7 +175,7 @@ func (d *demo) play(ctx context.Context) (Result, error) {
 }
 
 func (d *demo) watch(ctx context.Context) {
-	for pause := frameTime; sleep(ctx, pause) == nil; {
+	for pause := frameTime; wait.Sleep(ctx, pause); {
 		began := time.Now()
 		// Until the conductor answers there is nothing to show.
 		if frame, err := d.frame(ctx); err == nil {
@@ -187,7 +188,8 @@ func (d *demo) watch(ctx context.Context) {
 // dwell gives someone who watches the time to read, and anyone else a line on who serves what.
 func (d *demo) dwell(ctx context.Context) error {
 	if d.View.Live() {
-		return sleep(ctx, 1500*time.Millisecond)
+		wait.Sleep(ctx, 1500*time.Millisecond)
+		return context.Cause(ctx)
 	}
 	if d.traffic.Load() == nil {
 		return nil
@@ -197,15 +199,6 @@ func (d *demo) dwell(ctx context.Context) error {
 		d.View.Show(frame)
 	}
 	return err
-}
-
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(duration):
-		return nil
-	}
 }
 
 func (d *demo) result(ctx context.Context, report lab.Report) (Result, error) {

@@ -14,6 +14,7 @@ import (
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/internal/wait"
 )
 
 // enough is the number of new connections after which a change counts as seen.
@@ -170,8 +171,8 @@ func (d *demo) drain(ctx context.Context) error {
 			return true
 		})
 		more = quota == 0
-		if err := sleep(ctx, frameTime); err != nil {
-			return err
+		if !wait.Sleep(ctx, frameTime) {
+			return context.Cause(ctx)
 		}
 	}
 	if err := d.command(ctx, "drain", leaver.Name, "--wait"); err != nil {

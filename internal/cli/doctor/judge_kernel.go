@@ -245,11 +245,4 @@ func serviceNames(services []*site.Service) string {
 	return abridge(names)
 }
 
-// abridge lists the first few names and counts the rest.
-func abridge(names []string) string {
-	const most = 6
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
-	}
-	return strings.Join(names, ", ")
-}
+func abridge(names []string) string { return site.Abridge(names, 6, ", ", strings.Clone) }

@@ -17,6 +17,7 @@ import (
 	"unicode"
 
 	"fairlead/internal/config"
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -24,7 +25,7 @@ import (
 const (
 	maxText      = 2 * config.MaxFileSize // with includes, variables and loops written out
 	maxDepth     = 16                     // of includes, variables, loops and blocks
-	maxServices  = 10_000
+	maxServices  = site.MaxServices
 	maxServers   = 10_000 // of one ipvsadm service
 	maxFiles     = 20_000
 	maxAddresses = 200_000 // with ranges and groups written out
@@ -99,7 +100,7 @@ func readText(path string, input io.Reader) (string, error) {
 	if len(data) > config.MaxFileSize {
 		return "", place{path, 1}.errorf("the file is larger than the limit of %d MiB", config.MaxFileSize>>20)
 	}
-	text := strings.TrimSuffix(config.Text(data), "\x1a") // DOS ends a file so.
+	text := strings.TrimSuffix(schema.Text(data), "\x1a") // DOS ends a file so.
 	if before, _, found := strings.Cut(text, "\x00"); found {
 		return "", place{path, 1 + strings.Count(before, "\n")}.errorf("the file is damaged, half written or not text")
 	}

@@ -7,6 +7,8 @@ import (
 	"text/tabwriter"
 	"time"
 	"unicode"
+
+	"fairlead/internal/site"
 )
 
 // page writes lines and aligned rows. Agents and users supply some of the text, so none of it can move the cursor.
@@ -36,17 +38,8 @@ func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
 
 func age(then, now time.Time) string { return max(0, now.Sub(then)).Round(time.Second).String() }
 
-// abridge lists the first few items and counts the rest.
 func abridge[T any](items []T, format func(T) string) string {
-	const most = 6
-	var words []string
-	for _, item := range items[:min(most, len(items))] {
-		words = append(words, format(item))
-	}
-	if len(items) > most {
-		words = append(words, fmt.Sprintf("and %d more", len(items)-most))
-	}
-	return strings.Join(words, " ")
+	return site.Abridge(items, 6, " ", format)
 }
 
 // fraction says how many of the items hold.

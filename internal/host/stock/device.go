@@ -177,7 +177,7 @@ func (p Plan) ports() []port {
 	var ports []port
 	devices := p.devices()
 	for _, f := range families {
-		if i := slices.IndexFunc(devices, func(d device) bool { return family(d.local) == f }); i >= 0 {
+		if i := slices.IndexFunc(devices, func(d device) bool { return iptables.FamilyOf(d.local) == f }); i >= 0 {
 			ports = append(ports,
 				port{f, p.Tunnel.Ports.FOU4, unix.IPPROTO_IPIP, devices[i].name},
 				port{f, p.Tunnel.Ports.FOU6, unix.IPPROTO_IPV6, devices[i].name})
@@ -188,7 +188,7 @@ func (p Plan) ports() []port {
 
 // addresses returns the host's in one family.
 func (p Plan) addresses(f iptables.Family) []netip.Addr {
-	return slices.DeleteFunc(slices.Clone(p.Addresses), func(a netip.Addr) bool { return family(a) != f })
+	return slices.DeleteFunc(slices.Clone(p.Addresses), func(a netip.Addr) bool { return iptables.FamilyOf(a) != f })
 }
 
 func (p port) fou() netlink.Fou {

@@ -19,13 +19,6 @@ const (
 
 var families = []iptables.Family{iptables.IPv4, iptables.IPv6}
 
-func family(a netip.Addr) iptables.Family {
-	if a.Is4() {
-		return iptables.IPv4
-	}
-	return iptables.IPv6
-}
-
 // icmpErrors are the errors that balancers pass on, and that path MTU discovery needs.
 var icmpErrors = map[iptables.Family][]iptables.Rule{
 	iptables.IPv4: {
@@ -86,7 +79,7 @@ func (p Plan) tunnelRules(f iptables.Family) []iptables.Rule {
 func (p Plan) serviceRules(f iptables.Family) []iptables.Rule {
 	var rules []iptables.Rule
 	accept := func(vip netip.Prefix, match ...string) {
-		if family(vip.Addr()) == f {
+		if iptables.FamilyOf(vip.Addr()) == f {
 			rule := append(iptables.Rule{"-i", devicePrefix + "+", "-d", vip.String()}, match...)
 			rules = append(rules, append(rule, "-j", "ACCEPT"))
 		}

@@ -13,6 +13,7 @@ import (
 
 	"fairlead/internal/host/rtnl"
 	"fairlead/internal/site"
+	"fairlead/iptables"
 )
 
 // Plan is the set-up of one host.
@@ -93,7 +94,7 @@ func (p Plan) check() error {
 	for i, a := range p.Addresses {
 		if len(p.Tunnel.Sources) > 0 && len(p.sources(a)) == 0 {
 			errs = append(errs, fmt.Errorf("backend %q: tunnel.sources has no %v network, so nothing could reach %s; add the balancers'",
-				p.Backends[i], family(a), a))
+				p.Backends[i], iptables.FamilyOf(a), a))
 		}
 	}
 	return errors.Join(errs...)

@@ -10,6 +10,7 @@ import (
 
 	"fairlead/internal/host/localvip"
 	"fairlead/internal/host/sysctl"
+	"fairlead/internal/site"
 	"fairlead/iptables"
 )
 
@@ -71,12 +72,8 @@ func (p Plan) Script() (string, error) {
 		data.PortSteps = append(data.PortSteps,
 			command{"open_port", fmt.Sprint(int(port.family)), fmt.Sprint(port.number), fmt.Sprint(port.protocol), port.device, port.tag()})
 	}
-	script, err := template.New("script").Parse(scriptText)
-	if err != nil {
-		return "", err
-	}
 	var text strings.Builder
-	err = script.Execute(&text, data)
+	err := template.Must(template.New("script").Parse(scriptText)).Execute(&text, data)
 	return text.String(), err
 }
 
@@ -102,10 +99,7 @@ func settingSteps(settings []sysctl.Setting) []command {
 
 func (s *scriptData) addVIPs(vips []netip.Prefix) {
 	for _, vip := range vips {
-		text := vip.String()
-		if vip.IsSingleIP() {
-			text = vip.Addr().String() // As ip prints it.
-		}
+		text := site.FormatPrefix(vip) // As ip prints it.
 		s.KeptVIPs = append(s.KeptVIPs, text)
 		s.VIPSteps = append(s.VIPSteps, command{"local_route", text})
 		if localvip.Stock.NeedsAddress(vip) {

@@ -208,11 +208,7 @@ func (c *Cluster) ready(ctx context.Context) bool {
 
 // install applies the manifests as the manual says to, and gets the conductor's account a token.
 func (c *Cluster) install(ctx context.Context) error {
-	manifests, err := Manifests()
-	if err != nil {
-		return err
-	}
-	if _, err := c.Kubectl(ctx, "apply", "--kustomize", manifests, "--warnings-as-errors"); err != nil {
+	if _, err := c.Kubectl(ctx, "apply", "--kustomize", labtest.InModule("deploy/kubernetes"), "--warnings-as-errors"); err != nil {
 		return err
 	}
 	var granted struct{ Status struct{ Token string } }
@@ -220,18 +216,6 @@ func (c *Cluster) install(ctx context.Context) error {
 		return err
 	}
 	return c.write(filepath.Base(c.Conductor), c.kubeconfig(granted.Status.Token))
-}
-
-// Manifests returns the path of the shipped kustomization. The working directory must be inside the module.
-func Manifests() (string, error) {
-	dir, err := os.Getwd()
-	for ; err == nil && dir != "/"; dir = filepath.Dir(dir) {
-		path := filepath.Join(dir, "deploy", "kubernetes")
-		if _, err := os.Stat(path); err == nil {
-			return path, nil
-		}
-	}
-	return "", errors.Join(errors.New("deploy/kubernetes is not above the working directory"), err)
 }
 
 // Kubectl runs kubectl as the administrator, and returns what it printed.

@@ -9,15 +9,21 @@ import (
 	"testing"
 )
 
+// InModule returns the path of a file of the module, which the working directory must be inside.
+func InModule(name string) string {
+	root, _ := os.Getwd() // without it, the caller finds no such file
+	for ; root != filepath.Dir(root); root = filepath.Dir(root) {
+		if _, err := os.Stat(filepath.Join(root, "go.mod")); err == nil {
+			break
+		}
+	}
+	return filepath.Join(root, name)
+}
+
 // EachStoredState runs test on a copy of each state directory that a release has left under testdata/state.
 func EachStoredState(t *testing.T, test func(t *testing.T, dir string)) {
 	t.Helper()
-	root, err := os.Getwd()
-	Must(t, err)
-	for _, err := os.Stat(filepath.Join(root, "go.mod")); err != nil && root != "/"; _, err = os.Stat(filepath.Join(root, "go.mod")) {
-		root = filepath.Dir(root)
-	}
-	root = filepath.Join(root, "testdata", "state")
+	root := InModule("testdata/state")
 	releases, err := os.ReadDir(root)
 	Must(t, err)
 	for _, release := range releases {

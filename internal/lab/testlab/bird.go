@@ -14,6 +14,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/netns"
+	"fairlead/internal/site"
 )
 
 // BIRD returns a value for lab.Options.NewSpeaker that makes the router run the BIRD at path.
@@ -106,8 +107,8 @@ func Announce(ctx context.Context, l *lab.Lab, h *lab.Host, vip netip.Addr) (*ne
 	name := h.Name + ".bird"
 	// Only a host's first announcement has to set it up.
 	if _, err := os.Stat(filepath.Join(l.Dir, name+".conf")); err != nil {
-		text := fmt.Sprintf(announcerConfig, h.IPv4, lab.Single(vip), lab.BalancerASN, h.Gateway(), lab.RouterASN)
-		err := errors.Join(l.WriteFile(name+".conf", text), h.AddAddress("lo", lab.Single(vip)), b.AddPeer(h), b.Start(ctx))
+		text := fmt.Sprintf(announcerConfig, h.IPv4, site.Single(vip), lab.BalancerASN, h.Gateway(), lab.RouterASN)
+		err := errors.Join(l.WriteFile(name+".conf", text), h.AddAddress("lo", site.Single(vip)), b.AddPeer(h), b.Start(ctx))
 		if err != nil {
 			return nil, err
 		}

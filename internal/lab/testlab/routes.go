@@ -13,6 +13,7 @@ import (
 	"go4.org/netipx"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/site"
 )
 
 // steerMetric is lower than lab.BGPMetric, so steered routes win.
@@ -28,7 +29,7 @@ func Steer(l *lab.Lab, vip netip.Addr, hosts ...*lab.Host) error {
 			via = append(via, h.IPv6)
 		}
 	}
-	return l.Router.SetRouteMetric(lab.Single(vip), steerMetric, via...)
+	return l.Router.SetRouteMetric(site.Single(vip), steerMetric, via...)
 }
 
 // LimitClientMTU narrows the path towards the client without the client
@@ -95,7 +96,7 @@ func (w *RouteWatch) Quiet(ctx context.Context, vips ...netip.Addr) error {
 		return nil
 	}))
 	for _, vip := range vips {
-		if n := w.count(lab.Single(vip)); n > 0 {
+		if n := w.count(site.Single(vip)); n > 0 {
 			err = errors.Join(err, fmt.Errorf("the router's route to %s changed %d times", vip, n))
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
+	"fairlead/iptables"
 )
 
 func TestGuestKernelAgreesWithTheTableWhateverItsHistory(t *testing.T) {
@@ -89,7 +90,7 @@ func (r *rig) checkChoices(t *testing.T, lb *balancer, s snapshot.Service, clien
 	})
 	choose, agree := chooser(s), 0
 	for _, client := range clients {
-		if chosen[client] == aliasIn(familyOf(client.Addr()), choose(client).Alias) {
+		if chosen[client] == aliasIn(iptables.FamilyOf(client.Addr()), choose(client).Alias) {
 			agree++
 		}
 	}

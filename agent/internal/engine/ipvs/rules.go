@@ -132,7 +132,7 @@ func ourMarks() string { return fmt.Sprintf("%#x/%#x", ipvs.FirstMark, markMask)
 func untrackTunnels(family iptables.Family, sources []netip.Addr, ports site.TunnelPorts) []iptables.Rule {
 	var rules []iptables.Rule
 	for _, source := range sources {
-		if familyOf(source) != family {
+		if iptables.FamilyOf(source) != family {
 			continue
 		}
 		for _, port := range []uint16{ports.FOU4, ports.FOU6} {

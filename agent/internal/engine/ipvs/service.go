@@ -17,15 +17,8 @@ import (
 	"fairlead/ipvs"
 )
 
-func familyOf(a netip.Addr) iptables.Family {
-	if a.Is4() {
-		return iptables.IPv4
-	}
-	return iptables.IPv6
-}
-
 func inFamily(family iptables.Family, prefixes []netip.Prefix) []netip.Prefix {
-	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return familyOf(p.Addr()) != family })
+	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return iptables.FamilyOf(p.Addr()) != family })
 }
 
 // families returns those in which there are VIPs.
