@@ -3,11 +3,9 @@ package netns
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
-	"runtime"
-	"unsafe"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -63,8 +61,7 @@ func (n *Namespace) SetUp(device string, up bool) error {
 func (n *Namespace) AddAddress(device string, addresses ...netip.Prefix) error {
 	return n.change(device, fmt.Sprint("add ", addresses), func(link netlink.Link) error {
 		for _, p := range addresses {
-			ip := &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-			if err := n.Netlink.AddrAdd(link, &netlink.Addr{IPNet: ip, Flags: unix.IFA_F_NODAD}); err != nil {
+			if err := n.Netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(p), Flags: unix.IFA_F_NODAD}); err != nil {
 				return err
 			}
 		}
@@ -108,38 +105,18 @@ func (n *Namespace) SetDefaultRoute(gateways ...netip.Addr) error {
 	return nil
 }
 
-// Offload is a feature that `ethtool -K` switches.
-type Offload uint32
-
-// The offloads that matter to XDP and tunnels on a veth.
+// The offloads that matter to XDP and tunnels on a veth, by the kernel's names for them.
 const (
-	TxChecksum Offload = unix.ETHTOOL_STXCSUM // segmentation offload goes off with it
-	GRO        Offload = unix.ETHTOOL_SGRO
+	TxChecksum = "tx-checksum-ip-generic" // segmentation offload goes off with it
+	GRO        = "rx-gro"
 )
 
-// SetOffload switches an offload of a device.
-func (n *Namespace) SetOffload(device string, offload Offload, on bool) error {
-	fd, err := inside(n, func() (int, error) { return unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0) })
+// SetOffload switches an offload of a device, as `ethtool -K` does.
+func (n *Namespace) SetOffload(device, offload string, on bool) error {
+	tool, err := inside(n, ethtool.NewEthtool)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = unix.Close(fd) }() // nothing was written
-
-	value := &struct{ command, data uint32 }{command: uint32(offload)}
-	if on {
-		value.data = 1
-	}
-	var pinner runtime.Pinner
-	pinner.Pin(value)
-	defer pinner.Unpin()
-	request := struct { // struct ifreq
-		name [unix.IFNAMSIZ]byte
-		data unsafe.Pointer
-		_    [16]byte
-	}{data: unsafe.Pointer(value)}
-	copy(request.name[:unix.IFNAMSIZ-1], device)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request))); errno != 0 {
-		return fmt.Errorf("device %s: set offload %#x: %w", device, offload, errno)
-	}
-	return nil
+	defer tool.Close()
+	return n.change(device, "set "+offload, func(netlink.Link) error { return tool.Change(device, map[string]bool{offload: on}) })
 }
