@@ -33,7 +33,11 @@ beforehand what is at risk.`,
 		if *timeout < 0 {
 			return usagef("--timeout %v is in the past", *timeout)
 		}
-		client, proposal, err := propose(cmd, args[0], connect)
+		proposal, err := readProposal(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		client, err := connect()
 		if err != nil {
 			return err
 		}

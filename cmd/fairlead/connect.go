@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -49,6 +50,19 @@ func connectFlags(cmd *cobra.Command) func() (*api.Client, error) {
 		}
 		return api.NewClient(findSocket(cmp.Or(where, config.DefaultState)), secret, files)
 	}
+}
+
+// ask makes one request of the conductor, and prints its result.
+func ask[T any](cmd *cobra.Command, asJSON bool, connect func() (*api.Client, error), request func(*api.Client) (T, error), render func(io.Writer, *T) error) error {
+	client, err := connect()
+	if err != nil {
+		return err
+	}
+	result, err := request(client)
+	if err != nil {
+		return err
+	}
+	return printResult(cmd, asJSON, &result, render)
 }
 
 // throughConsul takes Consul's credentials from the variables that its own tools read. Its library reads the token's.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"io"
 	"strings"
 	"time"
 
@@ -69,14 +70,10 @@ func newFilterAdd() *cobra.Command {
 		if err != nil {
 			return usageError{err}
 		}
-		client, err := connect()
-		if err != nil {
-			return err
+		request := func(c *api.Client) (site.Rule, error) {
+			return c.AddRule(cmd.Context(), &api.AddRuleRequest{Rule: rule, For: *lifetime})
 		}
-		if rule, err = client.AddRule(cmd.Context(), &api.AddRuleRequest{Rule: rule, For: *lifetime}); err != nil {
-			return err
-		}
-		return printRule(cmd, *asJSON, "Added", &rule)
+		return ask(cmd, *asJSON, connect, request, func(w io.Writer, r *site.Rule) error { return render.Rule(w, "Added", r) })
 	}
 	return cmd
 }
@@ -85,42 +82,18 @@ func newFilterRemove() *cobra.Command {
 	cmd := &cobra.Command{Use: "remove NAME", Short: "Remove a rule that was added", Args: cobra.ExactArgs(1)}
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		client, err := connect()
-		if err != nil {
-			return err
-		}
-		rule, err := client.RemoveRule(cmd.Context(), args[0])
-		if err != nil {
-			return err
-		}
-		return printRule(cmd, *asJSON, "Removed", &rule)
+		request := func(c *api.Client) (site.Rule, error) { return c.RemoveRule(cmd.Context(), args[0]) }
+		return ask(cmd, *asJSON, connect, request, func(w io.Writer, r *site.Rule) error { return render.Rule(w, "Removed", r) })
 	}
 	return cmd
-}
-
-func printRule(cmd *cobra.Command, asJSON bool, done string, rule *site.Rule) error {
-	if asJSON {
-		return printJSON(cmd.OutOrStdout(), rule)
-	}
-	return render.Rule(cmd.OutOrStdout(), done, rule)
 }
 
 func newFilterList() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "Show the rules and what they have dropped", Args: cobra.NoArgs}
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		client, err := connect()
-		if err != nil {
-			return err
-		}
-		filter, err := client.Filter(cmd.Context())
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), filter)
-		}
-		return render.Filter(cmd.OutOrStdout(), &filter, time.Now())
+		request := func(c *api.Client) (api.Filter, error) { return c.Filter(cmd.Context()) }
+		return ask(cmd, *asJSON, connect, request, func(w io.Writer, f *api.Filter) error { return render.Filter(w, f, time.Now()) })
 	}
 	return cmd
 }

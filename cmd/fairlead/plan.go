@@ -20,27 +20,13 @@ func newPlan() *cobra.Command {
 	}
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		client, proposal, err := propose(cmd, args[0], connect)
+		proposal, err := readProposal(cmd, args[0])
 		if err != nil {
 			return err
 		}
-		outcome, err := client.Plan(cmd.Context(), proposal)
-		if err != nil {
-			return err
-		}
-		return printResult(cmd, *asJSON, &outcome, render.Outcome)
+		return ask(cmd, *asJSON, connect, func(c *api.Client) (api.Outcome, error) { return c.Plan(cmd.Context(), proposal) }, render.Outcome)
 	}
 	return cmd
-}
-
-// propose returns a valid services file, and the conductor to give it to.
-func propose(cmd *cobra.Command, path string, connect func() (*api.Client, error)) (*api.Client, *api.Proposal, error) {
-	proposal, err := readProposal(cmd, path)
-	if err != nil {
-		return nil, nil, err
-	}
-	client, err := connect()
-	return client, proposal, err
 }
 
 // readProposal reads a services file, or standard input for "-", and checks it before the conductor is troubled.

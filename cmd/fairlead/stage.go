@@ -25,21 +25,14 @@ Services that share an address move together. The stage holds until the services
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		stage := site.Stage(strings.ToLower(args[1]))
-		if !slices.Contains([]site.Stage{site.Standby, site.Canary, site.Live}, stage) {
+		if !slices.Contains(site.Stages, stage) {
 			return usagef("stage %q is not standby, canary or live", args[1])
 		}
 		if stage != site.Canary && len(*canary) > 0 {
 			return usagef("--canary goes only with the stage canary")
 		}
-		client, err := connect()
-		if err != nil {
-			return err
-		}
-		result, err := client.Stage(cmd.Context(), &api.StageRequest{Service: args[0], Stage: stage, Canary: *canary})
-		if err != nil {
-			return err
-		}
-		return printResult(cmd, *asJSON, &result, render.Stage)
+		request := &api.StageRequest{Service: args[0], Stage: stage, Canary: *canary}
+		return ask(cmd, *asJSON, connect, func(c *api.Client) (api.StageResult, error) { return c.Stage(cmd.Context(), request) }, render.Stage)
 	}
 	return cmd
 }

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"io"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"fairlead/internal/api"
 	"fairlead/internal/cli/render"
 )
 
@@ -12,18 +14,8 @@ func newStatus() *cobra.Command {
 	cmd := &cobra.Command{Use: "status", Short: "Show the site's services, backends and agents", Args: cobra.NoArgs}
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		client, err := connect()
-		if err != nil {
-			return err
-		}
-		status, err := client.Status(cmd.Context())
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), status)
-		}
-		return render.Status(cmd.OutOrStdout(), &status, time.Now())
+		request := func(c *api.Client) (api.Status, error) { return c.Status(cmd.Context()) }
+		return ask(cmd, *asJSON, connect, request, func(w io.Writer, s *api.Status) error { return render.Status(w, s, time.Now()) })
 	}
 	return cmd
 }
