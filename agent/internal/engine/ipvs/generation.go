@@ -194,9 +194,7 @@ func backendAddresses(s *snapshot.Service) map[netip.Addr]netip.Addr {
 	addresses := make(map[netip.Addr]netip.Addr, len(s.Backends))
 	for _, family := range families(s.Addresses) {
 		for _, b := range s.Backends {
-			if b.Alias.Is4() {
-				addresses[aliasIn(family, b.Alias)] = b.Address
-			}
+			addresses[aliasIn(family, b.Alias)] = b.Address
 		}
 	}
 	return addresses

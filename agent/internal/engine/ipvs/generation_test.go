@@ -172,8 +172,7 @@ func TestRefuse(t *testing.T) {
 		`needs engine "xdp"`:     func(s *snapshot.Service) { s.Encap = site.GUE },
 		"tcp 192.0.2.99:80":      func(s *snapshot.Service) { s.Addresses[0] = netip.MustParsePrefix("192.0.2.0/24") },
 		"would cut the host off": func(s *snapshot.Service) { s.Addresses[0] = netip.MustParsePrefix("198.51.100.0/24") },
-		`"a" has no IPv4 alias`:  func(s *snapshot.Service) { s.Backends[0].Alias = netip.Addr{} },
-		"or with no backend":     func(s *snapshot.Service) { s.Current[0].Alias = s.Backends[0].Address },
+		"in the table twice":     func(s *snapshot.Service) { s.Current = append(s.Current, s.Current[0]) },
 	}
 	for _, want := range slices.Sorted(maps.Keys(edits)) {
 		s := web()

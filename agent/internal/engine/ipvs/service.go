@@ -61,18 +61,13 @@ func refuse(s *snapshot.Service, foreign []ipvs.Foreign, host Config) error {
 			return fmt.Errorf("VIP %s covers this host's own address %s, and would cut the host off; use another", vip, host.Sources[i])
 		}
 	}
-	unlisted := make(map[netip.Addr]bool, len(s.Backends))
-	for _, b := range s.Backends {
-		if !b.Alias.Is4() {
-			return fmt.Errorf("the snapshot is damaged: backend %q has no IPv4 alias", b.Name)
-		}
-		unlisted[b.Alias] = true
-	}
+	// snapshot.Validate has checked the rest of the table.
+	listed := make(map[netip.Addr]bool, len(s.Current))
 	for _, m := range s.Current {
-		if !unlisted[m.Alias] || m.Weight == 0 {
-			return fmt.Errorf("the snapshot is damaged: alias %s is in the table twice, with no weight, or with no backend", m.Alias)
+		if listed[m.Alias] {
+			return fmt.Errorf("the snapshot is damaged: alias %s is in the table twice", m.Alias)
 		}
-		delete(unlisted, m.Alias)
+		listed[m.Alias] = true
 	}
 	return nil
 }
