@@ -15,10 +15,11 @@ import (
 
 	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/classify"
+	"fairlead/internal/site"
 )
 
 // filterSlots leaves room for the rules of a program and those of the one that replaces it.
-const filterSlots = 2 * maxRules
+const filterSlots = 2 * site.MaxRules
 
 // filterMatch is the function of bpf/filter.h that the rules are compiled into.
 const filterMatch = "filter_match"

@@ -15,6 +15,7 @@ import (
 
 	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/classify"
+	"fairlead/internal/site"
 )
 
 // Rule is a rule of a Balancer's drop filter. A packet for a VIP matches if it meets every condition that is set.
@@ -60,26 +61,8 @@ type RuleStats struct {
 	Passed uint64
 }
 
-// Limits that keep the filter within what the verifier of Linux 6.1 accepts.
-const (
-	maxRules = 2000
-	// maxCombinations limits the sum of the rules' combinations.
-	maxCombinations  = 10_000
-	maxPayloadBytes  = 32
-	maxPayloadOffset = 4096
-)
-
-// combinations is the product of the lengths of the rule's lists, and 4 for a payload, whose code is longer.
-func (r *Rule) combinations() int {
-	n := 1
-	if len(r.Payload.Bytes) > 0 {
-		n = 4
-	}
-	for _, length := range []int{len(r.Sources), len(r.Destinations), len(r.SourcePorts), len(r.Ports)} {
-		n = min(n*max(length, 1), maxCombinations+1)
-	}
-	return n
-}
+// maxPayloadOffset, with the limits of package site, keeps the filter within what the verifier of Linux 6.1 accepts.
+const maxPayloadOffset = 4096
 
 func (r *Rule) check() error {
 	switch {
@@ -91,8 +74,8 @@ func (r *Rule) check() error {
 		return errors.New("MinLength is above MaxLength")
 	case r.Flags&r.NotFlags != 0:
 		return errors.New("a flag is in both Flags and NotFlags")
-	case len(r.Payload.Bytes) > maxPayloadBytes || r.Payload.Offset > maxPayloadOffset:
-		return fmt.Errorf("the payload is more than %d bytes, or at an offset above %d", maxPayloadBytes, maxPayloadOffset)
+	case len(r.Payload.Bytes) > site.MaxPayloadBytes || r.Payload.Offset > maxPayloadOffset:
+		return fmt.Errorf("the payload is more than %d bytes, or at an offset above %d", site.MaxPayloadBytes, maxPayloadOffset)
 	case len(r.Payload.Mask) != 0 && len(r.Payload.Mask) != len(r.Payload.Bytes):
 		return errors.New("the payload and its mask differ in length")
 	case r.Rate > uint32(time.Second):
@@ -112,10 +95,10 @@ func checkRules(rules []Rule) error {
 			return fmt.Errorf("two rules are named %q", r.Name)
 		}
 		names[r.Name] = true
-		boxes += r.combinations()
+		boxes += site.Combinations(r.Payload.Bytes, len(r.Sources), len(r.Destinations), len(r.SourcePorts), len(r.Ports))
 	}
-	if len(rules) > maxRules || boxes > maxCombinations {
-		return fmt.Errorf("there are more than %d rules, or their lists make more than %d combinations", maxRules, maxCombinations)
+	if len(rules) > site.MaxRules || boxes > site.MaxCombinations {
+		return fmt.Errorf("there are more than %d rules, or their lists make more than %d combinations", site.MaxRules, site.MaxCombinations)
 	}
 	return nil
 }

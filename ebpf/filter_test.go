@@ -13,6 +13,7 @@ import (
 
 	"fairlead/internal/lab/guest"
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
 )
 
 //go:generate bpf/compile filter -output-suffix _test -no-global-types
@@ -256,14 +257,14 @@ func widestRules() []Rule {
 		}
 		return list
 	}
-	rules := make([]Rule, maxRules)
-	for i := range uint16(maxRules) {
+	rules := make([]Rule, site.MaxRules)
+	for i := range uint16(site.MaxRules) {
 		rules[i] = Rule{
 			Name: fmt.Sprint(i), Sources: prefixes(1), Destinations: prefixes(1), Protocol: TCP, Flags: byte(i) | 1,
 			SourcePorts: []PortRange{{i + 1, i + 9000}}, Ports: []PortRange{{i + 1, i + 9000}}, MinLength: i + 1, MaxLength: i + 9000,
 		}
 		if i%2 == 0 {
-			rules[i].Payload = Payload{Offset: i, Bytes: random(maxPayloadBytes), Mask: random(maxPayloadBytes)}
+			rules[i].Payload = Payload{Offset: i, Bytes: random(site.MaxPayloadBytes), Mask: random(site.MaxPayloadBytes)}
 		} else {
 			rules[i].Sources = prefixes(6)
 		}

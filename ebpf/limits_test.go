@@ -17,9 +17,6 @@ func TestModelsLimitsAreThoseOfTheImage(t *testing.T) {
 		"port ranges":    {site.MaxPortRanges, int(image.MaxPortRanges)},
 		"maglev buckets": {site.MaglevBuckets, MaglevBuckets},
 		"session length": {site.MaxSessionLength, int(abi.BalancerLimitMAX_SESSION_LENGTH)},
-		"rules":          {site.MaxRules, maxRules},
-		"combinations":   {site.MaxCombinations, maxCombinations},
-		"payload bytes":  {site.MaxPayloadBytes, maxPayloadBytes},
 	} {
 		if c.model != c.driver {
 			t.Errorf("%s: the model allows %d, and the driver %d", name, c.model, c.driver)

@@ -100,15 +100,8 @@ func newUndrain() *cobra.Command {
 	request := drainFlags(cmd)
 	asJSON, connect := jsonFlag(cmd), connectFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		client, err := completeDrain(request, args[0], connect)
-		if err != nil {
-			return err
-		}
-		result, err := client.Undrain(cmd.Context(), request)
-		if err != nil {
-			return err
-		}
-		return printResult(cmd, *asJSON, &result, render.Drains)
+		complete := func() (*api.Client, error) { return completeDrain(request, args[0], connect) }
+		return ask(cmd, *asJSON, complete, func(c *api.Client) (api.DrainResult, error) { return c.Undrain(cmd.Context(), request) }, render.Drains)
 	}
 	return cmd
 }

@@ -13,6 +13,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/lab/netns"
 	"fairlead/internal/site"
 )
@@ -150,10 +151,8 @@ func (r *Router) connect(n *netns.Namespace, portName string, s subnet, number, 
 // NextHops returns the balancers of the router's best BGP route to a VIP, in
 // the order in which they were added.
 func (r *Router) NextHops(vip netip.Addr) ([]*Host, error) {
-	routes, err := r.Netlink.RouteList(nil, nl.GetIPFamily(vip.AsSlice()))
-	if errors.Is(err, netlink.ErrDumpInterrupted) {
-		return r.NextHops(vip)
-	} else if err != nil {
+	routes, err := rtnl.Dump(func() ([]netlink.Route, error) { return r.Netlink.RouteList(nil, nl.GetIPFamily(vip.AsSlice())) })
+	if err != nil {
 		return nil, fmt.Errorf("list the router's routes: %w", err)
 	}
 	var best netlink.Route

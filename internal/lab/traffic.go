@@ -58,7 +58,6 @@ type Report struct {
 	Renewed int
 	// Opened and Refused count the short connections that worked and failed.
 	Opened, Refused int
-	Exchanges       int
 	LongestPause    time.Duration
 	// ByBackend counts the long-lived connections that are alive, and
 	// OpenedByBackend the short ones that worked.
@@ -90,7 +89,6 @@ type Traffic struct {
 	opened       map[string]int
 	refused      int
 	renewed      int
-	exchanges    int
 	firstFailure error
 }
 
@@ -179,7 +177,6 @@ func (t *Traffic) exchangeInTurn(s *stream) {
 			t.firstFailure = cmp.Or(t.firstFailure, s.report.Err)
 		} else {
 			s.report.LongestPause = max(s.report.LongestPause, time.Since(s.sentAt))
-			t.exchanges++
 		}
 		s.sentAt = time.Time{}
 	})
@@ -208,7 +205,7 @@ func (t *Traffic) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := Report{
-		Refused: t.refused, Renewed: t.renewed, Exchanges: t.exchanges, FirstFailure: t.firstFailure,
+		Refused: t.refused, Renewed: t.renewed, FirstFailure: t.firstFailure,
 		ByBackend: map[string]int{}, OpenedByBackend: map[string]int{},
 	}
 	for backend, n := range t.opened {

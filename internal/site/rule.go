@@ -101,13 +101,18 @@ func (f *TCPFlags) UnmarshalText(text []byte) error {
 // Expired reports whether the rule's time is up.
 func (r *Rule) Expired(now time.Time) bool { return !r.Expires.IsZero() && !now.Before(r.Expires) }
 
-// Combinations is the product of the lengths of the rule's lists, and 4 for a payload. The size of its code follows it.
+// Combinations counts those of the rule.
 func (r *Rule) Combinations() int {
+	return Combinations(r.Payload.Bytes, len(r.Sources), len(r.Destinations), len(r.SourcePorts), len(r.Ports))
+}
+
+// Combinations is the product of the lengths of a rule's lists, and 4 for a payload. The size of its code follows it.
+func Combinations(payload []byte, lengths ...int) int {
 	n := 1
-	if len(r.Payload.Bytes) > 0 {
+	if len(payload) > 0 {
 		n = 4
 	}
-	for _, length := range []int{len(r.Sources), len(r.Destinations), len(r.SourcePorts), len(r.Ports)} {
+	for _, length := range lengths {
 		n = min(n*max(length, 1), MaxCombinations+1)
 	}
 	return n

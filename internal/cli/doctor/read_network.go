@@ -4,14 +4,15 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"fairlead/internal/host/rtnl"
@@ -66,11 +67,8 @@ func readNetwork(ctx context.Context, f *facts) (n networkFacts, err error) {
 		return n, err
 	}
 	defer handle.Close()
-	addresses, err := rtnl.Dump(func() ([]netlink.Addr, error) { return handle.AddrList(nil, netlink.FAMILY_ALL) })
-	for _, a := range addresses {
-		address, _ := netipx.FromStdIP(a.IP)
-		n.addresses = append(n.addresses, address)
-	}
+	addresses, err := rtnl.Addresses(handle)
+	n.addresses = slices.SortedFunc(maps.Keys(addresses), netip.Addr.Compare)
 	if err != nil || f.agent == nil {
 		return n, err
 	}

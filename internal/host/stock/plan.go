@@ -78,15 +78,11 @@ func collect(file *site.Spec, here func(site.Backend) bool) Plan {
 }
 
 func known(file *site.Spec) string {
-	const most = 10
 	names := collect(file, func(site.Backend) bool { return true }).Backends
-	switch {
-	case len(names) == 0:
+	if len(names) == 0 {
 		return "the file has no backends"
-	case len(names) > most:
-		names = append(names[:most], fmt.Sprintf("and %d more", len(names)-most))
 	}
-	return "the backends are " + strings.Join(names, ", ")
+	return "the backends are " + site.Abridge(names, 10, ", ", strings.Clone)
 }
 
 func (p Plan) check() error {

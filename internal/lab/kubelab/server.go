@@ -4,12 +4,8 @@ package kubelab
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"net"
@@ -23,6 +19,9 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
 
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
@@ -98,15 +97,11 @@ func (c *Cluster) write(name, text string) error {
 }
 
 func (c *Cluster) start(ctx context.Context, address netip.Addr) error {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return err
-	}
-	der, keyErr := x509.MarshalECPrivateKey(key)
+	key, keyErr := keyutil.MakeEllipticPrivateKeyPEM()
 	port, portErr := c.freePort()
 	c.url = fmt.Sprint("https://", netip.AddrPortFrom(address, port))
-	err = errors.Join(keyErr, portErr,
-		c.write("accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}))),
+	err := errors.Join(keyErr, portErr,
+		c.write("accounts.key", string(key)),
 		c.write("tokens.csv", c.token+",admin,admin,system:masters\n"), c.write("audit.yaml", auditPolicy),
 		c.write(filepath.Base(c.Admin), c.kubeconfig(c.token)),
 		// etcd takes such a URL for a socket in its working directory.
@@ -188,9 +183,8 @@ func (c *Cluster) serve(name string, args ...string) error {
 
 func (c *Cluster) ready(ctx context.Context) bool {
 	// The server makes its own certificate as it starts.
-	certificate, _ := os.ReadFile(c.path("apiserver.crt"))
-	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM(certificate) {
+	roots, err := cert.NewPool(c.path("apiserver.crt"))
+	if err != nil {
 		return false
 	}
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
