@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -9,6 +10,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/lab"
 	"fairlead/internal/site"
@@ -62,12 +65,30 @@ func TestClientThatReusesItsPortLeavesADrainedBackend(t *testing.T) {
 		s.drainBackend(backends[0])
 		for _, flow := range closed {
 			conn := s.dial(site.TCP, flow.VIP.Addr(), flow.Client.Port())
-			retransmits, err := conn.Retransmits()
+			retransmits, err := retransmitsOf(conn)
 			if s.must(err); conn.Answer.Backend != "b" || retransmits > 0 {
 				t.Errorf("%v reached %s after %d retransmissions", flow, conn.Answer.Backend, retransmits)
 			}
 		}
 	})
+}
+
+// retransmitsOf counts the segments that a TCP connection has sent again, its SYN included.
+func retransmitsOf(c *lab.Conn) (int, error) {
+	tcp, ok := c.Socket.(*net.TCPConn)
+	if !ok {
+		return 0, errors.New("only TCP retransmits")
+	}
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var info *unix.TCPInfo
+	controlErr := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO) })
+	if err := errors.Join(controlErr, err); err != nil {
+		return 0, err
+	}
+	return int(info.Total_retrans), nil
 }
 
 func TestUDPDrainEndsAtItsDeadline(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -73,10 +74,35 @@ func (s *testSite) explain() {
 		result := h.Fairlead(ctx, "status", "--conductor", h.Socket())
 		s.t.Logf("── status ──\n%s%s", result.Stdout, result.Stderr)
 	}
-	s.t.Log(testlab.Logs(s.Lab))
+	s.t.Log(lastLogs(s.Lab))
 	if dir := os.Getenv("FAIRLEAD_LOGS"); dir != "" {
-		s.must(testlab.CopyFiles(s.Lab, filepath.Join(dir, s.t.Name())))
+		s.must(copyFiles(s.Lab, filepath.Join(dir, s.t.Name())))
 	}
+}
+
+// lastLogs returns the end of what each process has printed.
+func lastLogs(l *lab.Lab) string {
+	const keep = 4 << 10
+	paths, _ := filepath.Glob(filepath.Join(l.Dir, "*.log")) // the pattern is valid
+	var all string
+	for _, path := range paths {
+		log, _ := os.ReadFile(path) // an unreadable log is shown as empty
+		all += fmt.Sprintf("── %s ──\n%s", filepath.Base(path), log[max(0, len(log)-keep):])
+	}
+	return all
+}
+
+// copyFiles copies the logs and configuration files to a directory that outlasts the lab.
+func copyFiles(l *lab.Lab, dir string) error {
+	entries, err := os.ReadDir(l.Dir)
+	errs := []error{err, os.MkdirAll(dir, 0o755)}
+	for _, entry := range entries {
+		if entry.Type().IsRegular() {
+			data, err := os.ReadFile(filepath.Join(l.Dir, entry.Name()))
+			errs = append(errs, err, os.WriteFile(filepath.Join(dir, entry.Name()), data, 0o600))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 func (s *testSite) must(errs ...error) {
@@ -140,7 +166,8 @@ func (s *testSite) start(services ...lab.Service) {
 // ready waits until the kernels and the router agree with the newest snapshot; see lab.Lab.Ready.
 func (s *testSite) ready() {
 	s.t.Helper()
-	s.must(s.WaitReady(s.ctx()))
+	ctx := s.ctx()
+	s.must(s.Await(ctx, func() error { return s.Ready(ctx) }))
 }
 
 // apply makes these the site's services with `fairlead apply --force`, and waits until the site is ready.

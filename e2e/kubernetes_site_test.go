@@ -13,7 +13,6 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/kubelab"
 	"fairlead/internal/lab/labtest"
-	"fairlead/internal/lab/testlab"
 	"fairlead/internal/site"
 )
 
@@ -59,8 +58,8 @@ func (s *kubeSite) addNode(name, proxyMode string) *lab.Host {
 	}
 	s.user.CreateNode(name, "zone: "+zone, h.IPv4, h.IPv6)
 	// The zeros keep kube-proxy from settings that are the whole machine's.
-	s.must(testlab.Spawn(h, labtest.NeedTool(s.t, "kube-proxy"), "--kubeconfig="+s.user.Admin, "--hostname-override="+name,
-		"--proxy-mode="+proxyMode, "--cluster-cidr="+testlab.PodNetworks, "--conntrack-max-per-core=0", "--oom-score-adj=0",
+	s.must(spawn(h, labtest.NeedTool(s.t, "kube-proxy"), "--kubeconfig="+s.user.Admin, "--hostname-override="+name,
+		"--proxy-mode="+proxyMode, "--cluster-cidr="+podNetworks, "--conntrack-max-per-core=0", "--oom-score-adj=0",
 		"--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0", "--nodeport-addresses=primary"))
 	s.must(h.Start(s.ctx()))
 	return h
@@ -68,16 +67,16 @@ func (s *kubeSite) addNode(name, proxyMode string) *lab.Host {
 
 // pod is a pod as its EndpointSlices have it.
 type pod struct {
-	*testlab.Pod
+	*podHost
 	terminating bool
 }
 
 func (s *kubeSite) addPods(node *lab.Host, n int) (pods []pod) {
 	s.t.Helper()
 	for i := range n {
-		p, err := testlab.AddPod(s.Lab, node, fmt.Sprintf("%s-pod%d", node.Name, i+1))
+		p, err := addPod(s.Lab, node, fmt.Sprintf("%s-pod%d", node.Name, i+1))
 		s.must(err)
-		pods = append(pods, pod{Pod: p})
+		pods = append(pods, pod{podHost: p})
 	}
 	return pods
 }

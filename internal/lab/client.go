@@ -127,7 +127,7 @@ type Conn struct {
 	// Answer is the backend's greeting, or on UDP its latest reply.
 	Answer Answer
 
-	socket net.Conn
+	Socket net.Conn
 	reader *bufio.Reader
 }
 
@@ -147,7 +147,7 @@ func (c *Client) Dial(ctx context.Context, protocol site.Protocol, vip netip.Add
 	}
 	conn := &Conn{
 		Flow:   site.Flow{Client: netip.MustParseAddrPort(socket.LocalAddr().String()), VIP: target, Protocol: protocol},
-		socket: socket, reader: bufio.NewReader(socket),
+		Socket: socket, reader: bufio.NewReader(socket),
 	}
 	if protocol == site.TCP {
 		if err := conn.within(ctx, conn.readAnswer); err != nil {
@@ -182,11 +182,11 @@ func (c *Conn) readAnswer() (err error) {
 
 // within runs f with the socket's deadline tied to ctx.
 func (c *Conn) within(ctx context.Context, f func() error) error {
-	if err := c.socket.SetDeadline(time.Time{}); err != nil {
+	if err := c.Socket.SetDeadline(time.Time{}); err != nil {
 		return err
 	}
 	interrupted := make(chan error, 1)
-	stop := context.AfterFunc(ctx, func() { interrupted <- c.socket.SetDeadline(time.Now()) })
+	stop := context.AfterFunc(ctx, func() { interrupted <- c.Socket.SetDeadline(time.Now()) })
 	err := f()
 	if !stop() {
 		<-interrupted // or it might hit the next call
@@ -200,7 +200,7 @@ func (c *Conn) Exchange(ctx context.Context, size int) error {
 	sent := make([]byte, size)
 	_, _ = rand.Read(sent) // never fails
 	return c.within(ctx, func() error {
-		if _, err := c.socket.Write(sent); err != nil {
+		if _, err := c.Socket.Write(sent); err != nil {
 			return err
 		}
 		if c.Flow.Protocol == site.UDP {
@@ -229,25 +229,7 @@ func (c *Conn) awaitReply(sent []byte) error {
 	}
 }
 
-// Retransmits counts the segments that a TCP connection has sent again, its SYN included.
-func (c *Conn) Retransmits() (int, error) {
-	tcp, ok := c.socket.(*net.TCPConn)
-	if !ok {
-		return 0, errors.New("only TCP retransmits")
-	}
-	raw, err := tcp.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var info *unix.TCPInfo
-	controlErr := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO) })
-	if err := errors.Join(controlErr, err); err != nil {
-		return 0, err
-	}
-	return int(info.Total_retrans), nil
-}
-
 // Close closes the connection.
 func (c *Conn) Close() {
-	_ = c.socket.Close() // every exchange has been answered or has failed
+	_ = c.Socket.Close() // every exchange has been answered or has failed
 }

@@ -148,7 +148,7 @@ func (l *Lab) Balancers() []*Host { return l.withRole(site.RoleBalancer) }
 func (l *Lab) Backends() []*Host { return l.withRole(site.RoleBackend) }
 
 // Start starts every host's daemon that is not running, and sets up the stock
-// backends. WaitReady tells when the site serves.
+// backends. Ready tells when the site serves.
 func (l *Lab) Start(ctx context.Context) error {
 	for _, h := range l.Hosts {
 		if h.Running() {

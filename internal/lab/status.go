@@ -59,11 +59,6 @@ func (h *Host) reportIn(status *api.Status) (report.Report, error) {
 	return report.Report{}, fmt.Errorf("the agent on %s has not reported", h.Name)
 }
 
-// WaitReady waits until Ready has no complaint.
-func (l *Lab) WaitReady(ctx context.Context) error {
-	return l.Await(ctx, func() error { return l.Ready(ctx) })
-}
-
 // Ready says why the site does not serve as its newest snapshot says. It returns nil when every running agent has
 // applied the snapshot, no maglev table waits for its swap, and the router's next hops are just the running balancers
 // that should announce. Buckets of an adaptive table may still be moving.

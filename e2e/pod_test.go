@@ -1,4 +1,4 @@
-package testlab
+package e2e
 
 import (
 	"errors"
@@ -13,18 +13,18 @@ import (
 	"fairlead/internal/lab/netns"
 )
 
-// PodNetworks hold the addresses of all pods.
-const PodNetworks = "10.244.0.0/16,fd00:244::/32"
+// podNetworks hold the addresses of all pods.
+const podNetworks = "10.244.0.0/16,fd00:244::/32"
 
-// Pod is a namespace that a host routes to, with a Server of the pod's name.
-type Pod struct {
+// podHost is a namespace that a host routes to, with a Server of the pod's name.
+type podHost struct {
 	Name       string
 	Node       *lab.Host
 	IPv4, IPv6 netip.Addr
 }
 
-// AddPod makes a pod that the whole site can reach. Its name has at most 15 bytes, since its device on the host has it too.
-func AddPod(l *lab.Lab, h *lab.Host, name string) (*Pod, error) {
+// addPod makes a pod that the whole site can reach. Its name has at most 15 bytes, since its device on the host has it too.
+func addPod(l *lab.Lab, h *lab.Host, name string) (*podHost, error) {
 	n, err := l.NewNamespace()
 	if err != nil {
 		return nil, err
@@ -40,11 +40,11 @@ func AddPod(l *lab.Lab, h *lab.Host, name string) (*Pod, error) {
 	node, index := slices.Index(l.Hosts, h), device.Attrs().Index
 	v4 := netip.MustParsePrefix(fmt.Sprintf("10.244.%d.%d/30", node, 4*index))
 	v6 := netip.MustParsePrefix(fmt.Sprintf("fd00:244:%x:%x::/64", node, index))
-	gateway4, gateway6 := next(v4), next(v6)
-	pod := &Pod{Name: name, Node: h, IPv4: next(gateway4).Addr(), IPv6: next(gateway6).Addr()}
+	gateway4, gateway6 := nextOnLink(v4), nextOnLink(v6)
+	pod := &podHost{Name: name, Node: h, IPv4: nextOnLink(gateway4).Addr(), IPv6: nextOnLink(gateway6).Addr()}
 	err = errors.Join(
 		h.Sysctl("net/ipv4/ip_forward", "1"), h.Sysctl("net/ipv6/conf/all/forwarding", "1"),
-		h.AddAddress(name, gateway4, gateway6), n.AddAddress(lab.Device, next(gateway4), next(gateway6)),
+		h.AddAddress(name, gateway4, gateway6), n.AddAddress(lab.Device, nextOnLink(gateway4), nextOnLink(gateway6)),
 		n.SetDefaultRoute(gateway4.Addr(), gateway6.Addr()),
 		l.Router.SetRoute(v4, h.IPv4), l.Router.SetRoute(v6, h.IPv6),
 		l.NewServer(name, n).Start(),
@@ -55,11 +55,11 @@ func AddPod(l *lab.Lab, h *lab.Host, name string) (*Pod, error) {
 	return pod, nil
 }
 
-// next returns the following address on the same link.
-func next(p netip.Prefix) netip.Prefix { return netip.PrefixFrom(p.Addr().Next(), p.Bits()) }
+// nextOnLink returns the following address on the same link.
+func nextOnLink(p netip.Prefix) netip.Prefix { return netip.PrefixFrom(p.Addr().Next(), p.Bits()) }
 
-// Spawn starts a program on the host, which lasts as long as the lab. Logs has its output.
-func Spawn(h *lab.Host, path string, args ...string) error {
+// spawn starts a program on the host, which lasts as long as the lab. A failed test shows its output.
+func spawn(h *lab.Host, path string, args ...string) error {
 	cmd := exec.Command(path, args...)
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "XTABLES_LOCKFILE=" + h.StateDir() + ".xtables.lock"}
 	_, err := lab.StartLogged(h.Namespace, cmd, h.StateDir()+"."+filepath.Base(path)+".log")
