@@ -31,10 +31,10 @@ func (k Kind) phrase() string {
 type Report struct {
 	File string `json:"file"`
 	// Kind is empty if the file could not be parsed.
-	Kind     Kind      `json:"kind,omitempty"`
-	Valid    bool      `json:"valid"`
-	Errors   []Problem `json:"errors"`
-	Warnings []Problem `json:"warnings"`
+	Kind     Kind             `json:"kind,omitempty"`
+	Valid    bool             `json:"valid"`
+	Errors   []schema.Problem `json:"errors"`
+	Warnings []schema.Problem `json:"warnings"`
 	// Services and Backends are counts from a valid services file. A backend of several services counts once.
 	Services int `json:"services"`
 	Backends int `json:"backends"`
@@ -50,7 +50,7 @@ type CheckOptions struct {
 
 // Check validates a file of any kind.
 func Check(path string, options CheckOptions) Report {
-	report := Report{File: path, Errors: []Problem{}, Warnings: []Problem{}}
+	report := Report{File: path, Errors: []schema.Problem{}, Warnings: []schema.Problem{}}
 	d := schema.NewDecoder(path)
 	d.OtherHost = options.OtherHost
 	root := d.Open()

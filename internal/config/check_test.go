@@ -64,7 +64,7 @@ func TestCheckWarnsOfAnAdaptiveTableInsideABalancer(t *testing.T) {
 	}
 }
 
-func sayInOrder(problems []Problem, parts []string) bool {
+func sayInOrder(problems []schema.Problem, parts []string) bool {
 	if len(problems) != len(parts) {
 		return false
 	}

@@ -18,7 +18,7 @@ import (
 // checkPlaces fails unless every error is one printable line, with a place inside the file.
 func checkPlaces(t *testing.T, data []byte, err error) {
 	t.Helper()
-	e, ok := errors.AsType[*Error](err)
+	e, ok := errors.AsType[*schema.Error](err)
 	if !ok || len(e.Problems) == 0 {
 		t.Fatalf("no result, and the error is %#v", err)
 	}

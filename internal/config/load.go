@@ -13,14 +13,7 @@ import (
 // MaxFileSize is the size in bytes of the largest file that is read.
 const MaxFileSize = schema.MaxFileSize
 
-type (
-	// Problem is an error or a warning, with its place.
-	Problem = schema.Problem
-	// Error is everything that is wrong with a file.
-	Error = schema.Error
-)
-
-// LoadServices reads a services file. As with every loader here, its error is an *Error.
+// LoadServices reads a services file. As with every loader here, its error is an *schema.Error.
 func LoadServices(path string) (*site.Spec, error) {
 	d := schema.NewDecoder(path)
 	return decodeServices(d, d.Open())

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"go.yaml.in/yaml/v3"
+
+	"fairlead/internal/schema"
 )
 
 const repository = "../.."
@@ -28,13 +30,13 @@ func readText(t *testing.T, path string) string {
 }
 
 // sampleProblems checks a file whose secrets and variables this host may lack.
-func sampleProblems(t *testing.T, path string) (warnings []Problem, _ error) {
+func sampleProblems(t *testing.T, path string) (warnings []schema.Problem, _ error) {
 	t.Helper()
 	r := Check(path, CheckOptions{OtherHost: true})
 	if !r.Valid {
-		return nil, &Error{Problems: r.Errors}
+		return nil, &schema.Error{Problems: r.Errors}
 	}
-	warnings = slices.DeleteFunc(r.Warnings, func(p Problem) bool {
+	warnings = slices.DeleteFunc(r.Warnings, func(p schema.Problem) bool {
 		return strings.Contains(p.Message, "not checked: ") && !strings.Contains(p.Message, "not checked: services: ")
 	})
 	return warnings, schemaVerdict(t, r.Kind, readText(t, path))
@@ -87,10 +89,10 @@ func checkFragment(t *testing.T, text string) error {
 	var errs []error
 	for _, file := range []string{text, "services:\n  " + strings.ReplaceAll(text, "\n", "\n  ")} {
 		problems := Check(write(t, file), CheckOptions{OtherHost: true}).Errors
-		if problems = slices.DeleteFunc(problems, func(p Problem) bool { return lacksKey.MatchString(p.Message) }); len(problems) == 0 {
+		if problems = slices.DeleteFunc(problems, func(p schema.Problem) bool { return lacksKey.MatchString(p.Message) }); len(problems) == 0 {
 			return nil
 		}
-		errs = append(errs, &Error{Problems: problems})
+		errs = append(errs, &schema.Error{Problems: problems})
 	}
 	return errors.Join(errs...)
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -157,7 +158,7 @@ type refusal struct {
 
 func (r refusal) check(t *testing.T, err error) {
 	t.Helper()
-	e, ok := errors.AsType[*Error](err)
+	e, ok := errors.AsType[*schema.Error](err)
 	if !ok || len(e.Problems) != 1 || e.Problems[0].Line != r.line || !strings.Contains(e.Problems[0].Message, r.says) {
 		t.Errorf("got:\n%v\nwant one error on line %d that says: %s", err, r.line, r.says)
 	}
@@ -322,7 +323,7 @@ func TestLimitsAreEnforced(t *testing.T) {
 	refusal{line: site.MaxServices + 2, says: "more than 10000 services"}.check(t, err)
 
 	_, err = ParseServices("s.yaml", []byte("services:\n"+strings.Repeat("- x\n", 1000)))
-	if e, ok := errors.AsType[*Error](err); !ok || len(e.Problems) != 101 || !strings.HasSuffix(e.Error(), "first 100 are shown") {
+	if e, ok := errors.AsType[*schema.Error](err); !ok || len(e.Problems) != 101 || !strings.HasSuffix(e.Error(), "first 100 are shown") {
 		t.Errorf("1,000 errors were not cut to 100: %v", err)
 	}
 }

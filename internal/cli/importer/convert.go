@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"fairlead/internal/config"
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -138,7 +139,7 @@ func (c *converter) fill(s *service) error {
 // refusal returns what `fairlead check` has against a service.
 func refusal(s *service) error {
 	_, err := config.ParseServices("", []byte(write([]*service{s})))
-	if refused, ok := errors.AsType[*config.Error](err); ok {
+	if refused, ok := errors.AsType[*schema.Error](err); ok {
 		return errors.New(strings.TrimPrefix(refused.Problems[0].Message, fmt.Sprintf("service %q: ", s.name)))
 	}
 	return err

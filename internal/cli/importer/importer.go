@@ -36,7 +36,7 @@ const (
 type Result struct {
 	Text     string           `json:"text"`
 	Services int              `json:"services"`
-	Warnings []config.Problem `json:"warnings"`
+	Warnings []schema.Problem `json:"warnings"`
 }
 
 // Options adjust Import.
@@ -57,7 +57,7 @@ func importFrom(f files, path string, input io.Reader, options Options) (*Result
 		return nil, err
 	}
 	var (
-		n        = &notes{seen: map[string]bool{}, list: []config.Problem{}}
+		n        = &notes{seen: map[string]bool{}, list: []schema.Problem{}}
 		virtuals []*virtual
 	)
 	switch {
@@ -144,8 +144,8 @@ type place struct {
 	line int
 }
 
-func (p place) problem(format string, args ...any) config.Problem {
-	return config.Problem{File: printable(p.file), Line: p.line, Message: printable(fmt.Sprintf(format, args...))}
+func (p place) problem(format string, args ...any) schema.Problem {
+	return schema.Problem{File: printable(p.file), Line: p.line, Message: printable(fmt.Sprintf(format, args...))}
 }
 
 func (p place) errorf(format string, args ...any) error {
@@ -174,7 +174,7 @@ func brief(words ...string) string {
 
 // notes collects warnings. One that repeats, as for each server of a service, is kept once.
 type notes struct {
-	list []config.Problem
+	list []schema.Problem
 	seen map[string]bool
 }
 
@@ -185,8 +185,8 @@ func (n *notes) warnf(at place, format string, args ...any) {
 	}
 }
 
-func (n *notes) inOrder() []config.Problem {
-	slices.SortStableFunc(n.list, func(a, b config.Problem) int { return cmp.Or(cmp.Compare(a.File, b.File), a.Line-b.Line) })
+func (n *notes) inOrder() []schema.Problem {
+	slices.SortStableFunc(n.list, func(a, b schema.Problem) int { return cmp.Or(cmp.Compare(a.File, b.File), a.Line-b.Line) })
 	return n.list
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"fairlead/internal/config"
+	"fairlead/internal/schema"
 	"fairlead/internal/site"
 )
 
@@ -72,7 +73,7 @@ func expect(t *testing.T, r *Result, services, warnings []string) {
 		t.Error(diff)
 	}
 	for _, want := range warnings {
-		if !slices.ContainsFunc(r.Warnings, func(p config.Problem) bool { return strings.Contains(p.String(), want) }) {
+		if !slices.ContainsFunc(r.Warnings, func(p schema.Problem) bool { return strings.Contains(p.String(), want) }) {
 			t.Errorf("no warning says %q: %v", want, r.Warnings)
 		}
 	}

@@ -78,7 +78,7 @@ func informer[T runtime.Object](w *watcher, client *rest.RESTClient, resource, s
 		old, known := before.(T)
 		// What is not a T stands for an object that went while the watch was broken.
 		if !known || matters(old, after.(T)) {
-			w.wake()
+			wait.Wake(w.changed)
 		}
 	}
 	// These fail only once the informer runs.
@@ -93,8 +93,6 @@ func informer[T runtime.Object](w *watcher, client *rest.RESTClient, resource, s
 	})
 	return inf
 }
-
-func (w *watcher) wake() { wait.Wake(w.changed) }
 
 func (w *watcher) run(ctx context.Context, running *sync.WaitGroup) {
 	for _, inf := range []cache.SharedIndexInformer{w.services, w.slices, w.nodes} {
