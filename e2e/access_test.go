@@ -36,7 +36,7 @@ func TestAPIOnTCPNeedsTheToken(t *testing.T) {
 
 	// A reload rotates the token.
 	s.Conductor.Keys = lab.Keys{"token_file": "other"}
-	s.must(s.Reload())
+	s.must(s.reload())
 	s.await(func() error { return status("--token-file", "other").Err() })
 	s.wantStatus(status("--token-file", "token"), 1)
 }

@@ -133,10 +133,10 @@ func TestBadServicesFilesAreRefusedAndTheOldOneServes(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := s.on(t)
 			s.must(contains("apply's error", s.run(1, "apply", s.writeFile("services.yaml", bad.text)).Stderr, bad.wants...))
-			s.must(s.Reload())
+			s.must(s.reload())
 			s.await(func() error { return contains("status", strings.Join(s.status().Warnings, "\n"), bad.wants...) })
 
-			s.must(s.WriteServices(web), s.Reload())
+			s.must(s.WriteServices(web), s.reload())
 			s.await(func() error {
 				if warnings := s.status().Warnings; len(warnings) > 0 {
 					return fmt.Errorf("with the good file back, status warns: %q", warnings)

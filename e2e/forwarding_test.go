@@ -271,7 +271,7 @@ func TestOneHostIsAWholeSite(t *testing.T) {
 	solo.Server.SetHealthy(true)
 	s.awaitRoute(lab.VIP4, solo)
 
-	s.must(s.WriteServices(web, lab.Service{Name: "second", VIPs: []netip.Addr{otherVIP}}), s.Reload())
+	s.must(s.WriteServices(web, lab.Service{Name: "second", VIPs: []netip.Addr{otherVIP}}), s.reload())
 	s.awaitRoute(otherVIP, solo)
 	s.sample(4, lab.VIP4, otherVIP)
 }

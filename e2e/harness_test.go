@@ -105,6 +105,19 @@ func copyFiles(l *lab.Lab, dir string) error {
 	return errors.Join(errs...)
 }
 
+// reload tells the daemons that read the services file to read it again.
+func (s *testSite) reload() (err error) {
+	if s.Conductor != nil {
+		return s.Conductor.Reload()
+	}
+	for _, h := range s.Hosts {
+		if h.Running() {
+			err = errors.Join(err, h.Reload())
+		}
+	}
+	return err
+}
+
 func (s *testSite) must(errs ...error) {
 	s.t.Helper()
 	labtest.Must(s.t, errs...)

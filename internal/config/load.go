@@ -13,7 +13,7 @@ import (
 // MaxFileSize is the size in bytes of the largest file that is read.
 const MaxFileSize = schema.MaxFileSize
 
-// LoadServices reads a services file. As with every loader here, its error is an *schema.Error.
+// LoadServices reads a services file. As with every loader here, its error is a *schema.Error.
 func LoadServices(path string) (*site.Spec, error) {
 	d := schema.NewDecoder(path)
 	return decodeServices(d, d.Open())

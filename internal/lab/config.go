@@ -2,7 +2,6 @@ package lab
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -134,23 +133,9 @@ func (l *Lab) ServicesYAML(services ...Service) string {
 	return text
 }
 
-// WriteServices replaces the services file. Daemons see it at Start or Reload.
+// WriteServices replaces the services file. Daemons see it at their host's Start or Reload.
 func (l *Lab) WriteServices(services ...Service) error {
 	return l.WriteFile(servicesName, l.ServicesYAML(services...))
-}
-
-// Reload tells the daemons that read the services file to read it again.
-func (l *Lab) Reload() error {
-	if l.Conductor != nil {
-		return l.Conductor.Reload()
-	}
-	var errs []error
-	for _, h := range l.Hosts {
-		if h.Running() {
-			errs = append(errs, h.Reload())
-		}
-	}
-	return errors.Join(errs...)
 }
 
 // WriteFile replaces a file in Dir atomically.
