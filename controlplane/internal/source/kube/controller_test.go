@@ -102,8 +102,15 @@ func TestABurstOfServicesGetsDistinctAddressesAndARestartWritesNothing(t *testin
 	b.create("z", "", "")
 	b.awaitAddress("z", n+1)
 	after := b.Services()
-	if delete(after, "z"); !reflect.DeepEqual(before, after) || !reflect.DeepEqual(served, b.served()[:n]) {
-		t.Error("the restart changed something")
+	if delete(after, "z"); !reflect.DeepEqual(before, after) {
+		t.Errorf("the restart changed the Services from %v to %v", before, after)
+	}
+	for i, svc := range b.served()[:n] {
+		// The backends are the cluster's nodes, which the tests beside this one add to.
+		svc.Backends = served[i].Backends
+		if !reflect.DeepEqual(svc, served[i]) {
+			t.Errorf("the restart changed %+v to %+v", served[i], svc)
+		}
 	}
 	patches := slices.DeleteFunc(b.writes(), func(write string) bool { return !strings.HasPrefix(write, "patch services "+b.Namespace+"/s") })
 	if len(patches) != n {
