@@ -133,11 +133,16 @@ func (s *soak) corrupt() {
 
 // refuseWrites has a daemon's writes fail, as on a full disk, while the site changes.
 func (s *soak) refuseWrites() {
-	pid := s.pick(s.Conductor, s.balancers[0], s.backends[0]).Daemon().Pid()
+	h := s.pick(s.Conductor, s.balancers[0], s.backends[0])
+	pid := h.Daemon().Pid()
 	var limit unix.Rlimit
 	s.must(unix.Prlimit(pid, unix.RLIMIT_FSIZE, nil, &limit))
 	s.must(unix.Prlimit(pid, unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 100, Max: limit.Max}, nil))
-	s.drainAndUndrain()
+	if h == s.Conductor {
+		s.must(contains("drain", s.run(1, "drain", s.backends[0].Name).Stderr, "nothing has changed"))
+	} else {
+		s.drainAndUndrain()
+	}
 	s.await(func() error { return contains("status", s.run(0, "status").Stdout, "file too large") })
 	s.must(unix.Prlimit(pid, unix.RLIMIT_FSIZE, &limit, nil))
 	s.drainAndUndrain()
