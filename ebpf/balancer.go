@@ -127,7 +127,7 @@ func (b *Balancer) Apply(ctx context.Context, want State) error {
 	if err := b.filter.compile(want.Filter); err != nil {
 		return fmt.Errorf("filter: %w", err)
 	}
-	return b.overflow.apply(want, b.apply, func(s State) error {
+	return b.overflow.apply(withoutHolders(want), b.apply, func(s State) error {
 		l := newLayout(s)
 		return image.Check(len(l.image(nil, 0)), len(l.counterKeys))
 	})

@@ -63,6 +63,9 @@ func balancerCases(b *testing.B) []costCase {
 	traffic4, traffic6 := costTraffic{vip: rigVIP4, flows: 1 << 20}, costTraffic{vip: rigVIP6, flows: 1 << 20}
 	maglev, adaptive, fou, outer6 := benchService(Maglev), benchService(Adaptive), benchService(Maglev), benchService(Maglev)
 	fou.Encap, fou.Previous = FOU, nil
+	// With lists of holders, the balancer names no second hop.
+	lists := benchService(Maglev)
+	lists.Previous = nil
 	for i := range outer6.Backends {
 		address := rigA6.As16()
 		address[15] = byte(i)
@@ -79,6 +82,7 @@ func balancerCases(b *testing.B) []costCase {
 	return []costCase{
 		balancerCase(b, "maglev", rigState(maglev), traffic4, peerNames...),
 		balancerCase(b, "adaptive", rigState(adaptive), traffic4, peerNames...),
+		balancerCase(b, "maglev-lists", rigState(lists), traffic4, "maglev"),
 		balancerCase(b, "syn-flood", rigState(maglev), costTraffic{vip: rigVIP4, flows: 1 << 28, syn: true}, "maglev"),
 		balancerCase(b, "maglev-fou", rigState(fou), traffic4),
 		many(10, 100), many(100, 100), many(1000, 4), many(1000, 16), many(1000, 100),

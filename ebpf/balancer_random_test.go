@@ -65,7 +65,7 @@ func randomBalancerState(random *rand.Rand) State {
 			s.Clients = append(randomPrefixes(random, 8, rigClient4.Addr(), rigClient6.Addr()), netip.PrefixFrom(rigClient4.Addr(), 24))
 		}
 		for _, address := range []netip.Addr{rigA4, rigB4, rigA6, rigB6, rigHost4, rigHost6, state.Self, netip.MustParseAddr("172.31.0.1")} {
-			s.Backends = append(s.Backends, Backend{address, [4]byte(randomBytes(random, 4))})
+			s.Backends = append(s.Backends, Backend{Address: address, ServerID: [4]byte(randomBytes(random, 4))})
 		}
 		random.Shuffle(len(s.Backends), func(i, j int) { s.Backends[i], s.Backends[j] = s.Backends[j], s.Backends[i] })
 		s.Backends[0].ServerID = [4]byte{}

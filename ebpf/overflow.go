@@ -45,5 +45,11 @@ func (o *overflow) apply(want State, install, check func(State) error) error {
 // the counters.
 func (s *Service) size() int {
 	const bucket, portRange, prefix, backend = 4, 32, 1024, image.MaxSize / image.MaxCounters
-	return bucket*len(s.Current) + (portRange*len(s.Ports)+prefix)*len(s.Addresses) + prefix*len(s.Clients) + backend*len(s.Backends)
+	size := bucket*len(s.Current) + (portRange*len(s.Ports)+prefix)*len(s.Addresses) + prefix*len(s.Clients) + backend*len(s.Backends)
+	if s.Holders != nil {
+		for _, t := range s.Holders.Tables {
+			size += 2 * (1 + len(t.Columns)) * t.buckets()
+		}
+	}
+	return size
 }

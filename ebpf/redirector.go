@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -42,6 +44,8 @@ type RedirectorConfig struct {
 // whose address is local, and leaves all others to the kernel.
 type Redirector struct {
 	cfg RedirectorConfig
+	// trust has a lock of its own.
+	trust trust
 
 	mu sync.Mutex
 	// netlink is nil after Close.
@@ -49,6 +53,9 @@ type Redirector struct {
 	hook     hook.Ingress
 	running  *redirectorProgram
 	overflow overflow
+	tables   encodedTables
+	// generation is that of the running image. It starts at random, since an earlier driver's packets may be under way.
+	generation uint32
 	// attached names the interfaces that were last seen to have the running program.
 	attached map[string]bool
 	// swept says that no filter from an earlier driver is left on other interfaces.
@@ -67,7 +74,7 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	return &Redirector{cfg: cfg, netlink: handle, hook: hook.NewIngress(handle, cfg.StateDir)}, nil
+	return &Redirector{cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir)}, nil
 }
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
@@ -81,19 +88,20 @@ func (r *Redirector) Apply(ctx context.Context, want State) error {
 		return fmt.Errorf("redirector: %w", net.ErrClosed)
 	}
 	return r.overflow.apply(want, func(s State) error { return r.apply(ctx, s) }, func(s State) error {
-		plan, _, err := planRedirector(s)
+		plan, _, err := planRedirector(s, r.tables)
 		if err != nil {
 			return err
 		}
-		return image.Check(len(plan.image(nil)), len(plan.counterKeys()))
+		return image.Check(len(plan.image(nil, 0)), len(plan.counterKeys()))
 	})
 }
 
 func (r *Redirector) apply(ctx context.Context, want State) error {
-	plan, refused, err := planRedirector(want)
+	plan, refused, err := planRedirector(want, r.tables)
 	if err != nil {
 		return err
 	}
+	r.tables = plan.tables
 	// One missing interface must not leave the others with old tables.
 	links, missing := r.links()
 	if len(links) == 0 {
@@ -135,14 +143,16 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 	if p == nil || (!p.sawConntrack && conntrackLoaded()) || !p.counters.Assign(keys) {
 		return r.replace(plan, links)
 	}
-	tables := plan.image(p.counters.Slots)
+	tables := plan.image(p.counters.Slots, r.generation)
 	if len(tables) > p.slot.Capacity {
 		return r.replace(plan, links)
 	}
 	if intact := p.slot.Intact(); !intact || !bytes.Equal(tables, p.image) {
+		setGeneration(tables, r.generation+1)
 		if err := p.slot.Store(tables); err != nil {
 			return err
 		}
+		r.generation++
 		p.image = tables
 		r.writes++
 		if !intact {
@@ -154,10 +164,15 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 }
 
 func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
-	p, err := loadRedirectorProgram(&r.cfg, plan)
+	trustedUntil, err := r.trust.open()
 	if err != nil {
 		return err
 	}
+	p, err := loadRedirectorProgram(&r.cfg, plan, r.generation+1, trustedUntil)
+	if err != nil {
+		return err
+	}
+	r.generation++
 	if p.blind != nil {
 		r.cfg.Logger.Error(blindWarning, "cause", p.blind)
 	}
@@ -172,7 +187,7 @@ func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
 }
 
 const blindWarning = "the redirector cannot look into conntrack, so connections that this host translates (DNAT, kube-proxy) " +
-	"break while their bucket has two backends; use a kernel with CONFIG_DEBUG_INFO_BTF_MODULES"
+	"break while their bucket has another holder; use a kernel with CONFIG_DEBUG_INFO_BTF_MODULES"
 
 func (r *Redirector) attach(links []netlink.Link) error {
 	var errs []error
@@ -197,6 +212,10 @@ func (r *Redirector) attach(links []netlink.Link) error {
 	}
 	return errors.Join(errs...)
 }
+
+// Trust says that the tables are known to be the newest for d from now. It replaces what an earlier call said, and a
+// new Redirector starts with no trust. It is cheap, and does not wait for Apply.
+func (r *Redirector) Trust(d time.Duration) error { return r.trust.set(d) }
 
 // Stats reads the counters.
 func (r *Redirector) Stats() (Stats, error) {
@@ -241,6 +260,7 @@ func (r *Redirector) Close() error {
 	if r.netlink != nil {
 		r.netlink.Close()
 		r.running.close()
+		r.trust.close()
 		r.netlink, r.running = nil, nil
 	}
 	return nil

@@ -42,7 +42,7 @@ func timeOnce(program *cilium.Program, frame []byte, context *skbContext) (tcAct
 
 // BenchmarkRedirector reports the cost of a packet, as docs/redirector.md describes.
 func BenchmarkRedirector(b *testing.B) {
-	const rounds = 100_000
+	const rounds, gueOffset = 100_000, 14 + 20 + 8
 	s := newHopSite(b)
 	serveWeb(b, s.b)
 	s.steer(b, tunnelKind{}, s.b, s.a)
@@ -58,6 +58,22 @@ func BenchmarkRedirector(b *testing.B) {
 	empty, err := cilium.NewProgram(&cilium.ProgramSpec{Type: cilium.SchedCLS, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, -1), asm.Return()}})
 	labtest.Must(b, err)
 	defer empty.Close()
+
+	// Each further driver runs in b's namespace, and so sees its sockets.
+	listed := func(tables ...bucket) *cilium.Program {
+		driver := &hopBackend{Namespace: s.b.Namespace, cfg: RedirectorConfig{Interfaces: s.b.cfg.Interfaces, StateDir: b.TempDir()}}
+		driver.restart(b)
+		b.Cleanup(func() { labtest.Must(b, driver.redirector.Close()) })
+		labtest.Must(b, driver.redirector.Apply(b.Context(), listState(tunnelKind{}, s.b, tables...)), driver.redirector.Trust(time.Hour))
+		return driver.redirector.running.program
+	}
+	eight := bucket{s.b, s.a, s.c}
+	for i := range 5 {
+		eight = append(eight, absentBackend(i))
+	}
+	alone, two, long := listed(bucket{s.b}), listed(bucket{s.b, s.a}), listed(eight, eight[2:5], eight[4:])
+	asked := frame(GUE, stray)
+	asked[gueOffset+6] = byte(modelAsk)
 
 	program, other := s.b.redirector.running.program, s.a.address.v4
 	cases := []struct {
@@ -75,6 +91,13 @@ func BenchmarkRedirector(b *testing.B) {
 		{"socket-fou", program, frame(FOU, held4), tcContinue, nil},
 		{"second-hop-gue", program, frame(GUE, stray, other), tcRedirect, nil},
 		{"second-hop-fou", program, frame(FOU, stray), tcRedirect, nil},
+		{"list-no-holder", alone, frame(GUE, held4), tcContinue, nil},
+		{"list-socket", two, frame(GUE, held4), tcContinue, nil},
+		{"list-passed-on", two, frame(GUE, stray), tcRedirect, nil},
+		{"list-passed-on-fou", two, frame(FOU, stray), tcRedirect, nil},
+		{"list-sent-back", two, asked, tcRedirect, nil},
+		{"long-list-socket", long, frame(GUE, held4), tcContinue, nil},
+		{"long-list-passed-on", long, frame(GUE, stray), tcRedirect, nil},
 	}
 	eth0, err := s.b.Link("eth0")
 	labtest.Must(b, err)

@@ -14,7 +14,7 @@ import (
 func TestGuestRedirector(t *testing.T) {
 	guest.Need(t)
 	labtest.Must(t, exec.Command(labtest.NeedTool(t, "modprobe"), "tun").Run(), rtnl.LoadFOU(t.Context()))
-	t.Run("random frames", func(t *testing.T) { checkRedirectorAgainstModel(t, 1, 3000) })
+	t.Run("random frames", func(t *testing.T) { checkRedirectorAgainstModel(t, 1, 10000) })
 	s := newHopSite(t)
 	t.Run("the kernel's own tunnels, with GRO joining their packets", func(t *testing.T) { kernelTunnels(t, s) })
 	for _, scenario := range hopScenarios {
@@ -51,6 +51,13 @@ func kernelTunnels(t *testing.T, s *hopSite) {
 		expectUpload(t, c, 1<<20)
 		route("replace", s.b)
 		expectUpload(t, c, 1<<20)
+		// Cutting joined packets apart again changes the IPv4 ID, which carries the cursor.
+		s.steerLists(t, tunnelKind{}, nil, bucket{s.b, s.c, s.a})
+		before := s.c.stats(t).Services["web"]
+		expectUpload(t, c, 1<<20)
+		if s.c.stats(t).Services["web"] != before || s.b.stats(t).Drops["hop_stale"] > 0 {
+			t.Errorf("packets lost their cursor: %+v, %+v", s.b.stats(t), s.c.stats(t))
+		}
 		edge.run(t, "ip link del fou")
 		edge.run(t, fmt.Sprintf("ip route add %v dev vips", hopVIP.in(v6)))
 	}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"unsafe"
 
 	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/image"
@@ -24,12 +25,15 @@ var redirectorDrops = [abi.RedirectorDropDROP_REASONS]string{
 	abi.RedirectorDropDROP_HOP_UNREACHABLE: "hop_unreachable",
 	abi.RedirectorDropDROP_HOP_TOO_BIG:     "hop_too_big",
 	abi.RedirectorDropDROP_REWRITE_FAILED:  "tunnel_rewrite_failed",
+	abi.RedirectorDropDROP_HOP_STALE:       "hop_stale",
+	abi.RedirectorDropDROP_UNCLAIMED:       "unclaimed",
 }
 
 // redirectorPlan is all that a Redirector's image is made from.
 type redirectorPlan struct {
 	want     *State
 	services []*Service
+	tables   encodedTables
 	// peers are the backends and this host, in ascending order, and paths the way to each.
 	peers []netip.Addr
 	paths []nexthop.Path
@@ -40,7 +44,8 @@ type redirectorPlan struct {
 }
 
 // planRedirector returns a plan whose paths and link are still zero, and a *ServiceError for each service that it leaves out.
-func planRedirector(want State) (*redirectorPlan, []error, error) {
+// old may be nil.
+func planRedirector(want State, old encodedTables) (*redirectorPlan, []error, error) {
 	if want.Self.IsValid() && !plainAddress(want.Self) {
 		return nil, nil, fmt.Errorf("this host's address %q is not a plain IPv4 or IPv6 address", want.Self)
 	}
@@ -59,7 +64,10 @@ func planRedirector(want State) (*redirectorPlan, []error, error) {
 	for i := range want.Services {
 		s := &want.Services[i]
 		s.Pass = false
-		if !s.hopsByTable() {
+		if s.Datagram {
+			s.Holders = nil
+		}
+		if s.Holders != nil || !s.hopsByTable() {
 			s.Current, s.Previous = nil, nil
 		}
 	}
@@ -69,6 +77,7 @@ func planRedirector(want State) (*redirectorPlan, []error, error) {
 	if len(p.peers) >= NoBackend {
 		return nil, nil, fmt.Errorf("%w: the services have %d backends, and the limit is %d", image.ErrFull, len(p.peers), NoBackend-1)
 	}
+	p.tables = encodeTables(services, old)
 	p.paths = make([]nexthop.Path, len(p.peers))
 	return p, refused, nil
 }
@@ -98,10 +107,30 @@ func (p *redirectorPlan) senders() []netip.Prefix {
 	return senders
 }
 
+// returnAddresses are those from which this host asks holders, and by which no service lists it.
+func (p *redirectorPlan) returnAddresses() (addresses []netip.Addr) {
+	if len(p.tables) == 0 {
+		return nil
+	}
+	for _, path := range p.paths {
+		_, isPeer := slices.BinarySearchFunc(p.peers, path.Source, netip.Addr.Compare)
+		if path.Source.IsValid() && !isPeer && !slices.Contains(addresses, path.Source) {
+			addresses = append(addresses, path.Source)
+		}
+	}
+	return addresses
+}
+
+// setGeneration changes the generation of a finished image.
+func setGeneration(tables []byte, generation uint32) {
+	binary.LittleEndian.PutUint32(tables[unsafe.Offsetof(abi.RedirectorHeader{}.Generation):], generation)
+}
+
 // image lays the plan out as bpf/redirector.h describes.
-func (p *redirectorPlan) image(counters map[image.Key]uint32) []byte {
+func (p *redirectorPlan) image(counters map[image.Key]uint32, generation uint32) []byte {
 	header := abi.RedirectorHeader{
-		Key: image.Words(p.want.Key), Interface: uint32(p.link),
+		Generation: generation,
+		Key:        image.Words(p.want.Key), Interface: uint32(p.link),
 		Fou4: image.BigEndian(p.want.Ports.FOU4), Fou6: image.BigEndian(p.want.Ports.FOU6), Gue: image.BigEndian(p.want.Ports.GUE),
 	}
 	copy(header.Mac[:], p.mac)
@@ -111,12 +140,23 @@ func (p *redirectorPlan) image(counters map[image.Key]uint32) []byte {
 		peers[i] = peerRecord(address, p.paths[i])
 		leaves[i] = image.Leaf{Prefix: netip.PrefixFrom(address, address.BitLen()), Value: image.Encode(uint32(i))}
 	}
+	for _, address := range p.returnAddresses() {
+		leaves = append(leaves, image.Leaf{Prefix: netip.PrefixFrom(address, address.BitLen()), Value: image.Encode(uint32(len(peers)))})
+		peers = append(peers, peerRecord(address, nexthop.Path{Local: true}))
+	}
 	encodedPeers := image.Encode(peers)
 	m := image.NewBuilder(binary.Size(header)+len(encodedPeers), 0)
 
 	records := make([]abi.BalancerService, len(p.services))
 	for i, s := range p.services {
 		records[i] = serviceRecord(m, s, p.index)
+		if s.Holders != nil {
+			peers := make([]uint16, len(s.Backends))
+			for j, b := range s.Backends {
+				peers[j] = p.index[b.Address]
+			}
+			records[i].Table = p.addHolders(m, s, peers)
+		}
 		records[i].Counter, records[i].Detail = uint16(counters[image.Key{Service: s.Name}]), counters[image.Key{SecondHop: s.Name}]
 	}
 	header.Vips4, header.Vips6 = m.AddVIPs(matches(p.services), records)

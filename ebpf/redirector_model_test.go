@@ -3,10 +3,12 @@ package ebpf
 import (
 	"bytes"
 	"encoding/binary"
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
 	cilium "github.com/cilium/ebpf"
 	"github.com/google/go-cmp/cmp"
@@ -33,12 +35,21 @@ type hopVerdict struct {
 	reason, service string
 	length          int
 	unwrapped       bool
+	// uncounted is set for a packet that is sent on and was counted before, or elsewhere.
+	uncounted bool
 }
 
 func hopDrop(reason string) hopVerdict { return hopVerdict{action: tcDrop, reason: reason} }
 
-// redirectorModel says in plain Go what the program does on an xdpRig's host, which has no sockets.
-type redirectorModel struct{ balancerModel }
+// redirectorModel says in plain Go what the program does on an xdpRig's host, whose only sockets are listeners.
+type redirectorModel struct {
+	balancerModel
+	trusted, conntrack bool
+	generation         int
+	listens            map[uint16]bool
+	// met has the cases of lists of holders that frames have led to.
+	met map[string]bool
+}
 
 // modelTunnel is a tunnel packet for the host.
 type modelTunnel struct {
@@ -51,7 +62,9 @@ type modelTunnel struct {
 	payload int
 	inner6  bool
 	hop     netip.Addr
-	mark    int
+	// request and cursor came with the packet, and the other two go to the hop.
+	request, hopRequest modelRequest
+	cursor, hopCursor   int
 }
 
 func (m *redirectorModel) knows(a netip.Addr) bool {
@@ -82,12 +95,11 @@ func (m *redirectorModel) judge(frame []byte) hopVerdict {
 		t.class = byte(be16(p) >> 4)
 	}
 	if port := uint16(be16(udp[2:])); port != ports.GUE {
-		if t.inner6 = port == ports.FOU6; t.sourcePort>>8 == 3 {
-			t.hop, t.mark = outer.from, 0x200
-		}
+		t.inner6 = port == ports.FOU6
 	} else if !t.readGUE() {
 		return hopDrop("tunnel_malformed")
 	}
+	t.readMarks(p)
 	return m.judgeInner(frame, &t)
 }
 
@@ -127,19 +139,39 @@ func (m *redirectorModel) judgeInner(frame []byte, t *modelTunnel) hopVerdict {
 		return hopDrop("tunnel_malformed")
 	case len(services) == 0 && m.isLocal(ip.to), len(services) > 0 && ip.isLater:
 		return t.unwrap(frame, "", 0)
-	case i < 0:
-		return hopDrop("tunnel_no_service")
+	}
+	var flags byte
+	if reason == "" && flow.protocol == TCP && !flow.isError && !ip.isLater {
+		flags = t.inner[ip.size+13]
+	}
+	isSYN := flags&modelSYN != 0
+	if i < 0 {
+		if t.request != modelAsk || reason != "" || ip.fragment || isSYN || m.isLocal(t.hop) {
+			return hopDrop("tunnel_no_service")
+		}
+		m.met["answered without a service"] = true
+		return m.sendOn(frame, t, "", 0)
 	}
 	s := &services[i]
-	if t.gue == nil && t.sourcePort>>9 != 1 {
-		if t.hop, t.mark = m.other(s, flow.client), 0x200; s.Protocol == UDP {
-			t.mark = 0x300
-		}
-	}
-	isSYN := s.Protocol == TCP && !flow.isError && t.inner[ip.size+13]&2 != 0
 	switch {
-	case !t.hop.IsValid() || m.isLocal(t.hop) || isSYN || s.Datagram || ip.fragment:
+	case s.Datagram || ip.fragment:
 		return t.unwrap(frame, s.Name, ip.length)
+	case t.request == modelNext && (s.Holders == nil || t.cursor%8 != m.generation%8):
+		return hopDrop("hop_stale")
+	case s.Holders != nil && (t.request == modelNone || t.request == modelNext):
+		if !m.walk(s, t, flow, flags) {
+			return hopDrop("unclaimed")
+		}
+	case isSYN:
+		t.hop = netip.Addr{}
+	case t.request == modelNone && t.gue == nil:
+		t.hop, t.hopRequest = m.other(s, flow.client), map[Protocol]modelRequest{TCP: modelKeep, UDP: modelReturn}[s.Protocol]
+	}
+	switch {
+	case !t.hop.IsValid() || m.isLocal(t.hop):
+		return t.unwrap(frame, s.Name, ip.length)
+	case t.request == modelAsk:
+		m.met[fmt.Sprint("answered a known peer: ", m.knows(t.hop))] = true
 	case !m.knows(t.hop):
 		return hopDrop("hop_unknown")
 	case !m.reaches(t.hop):
@@ -181,46 +213,47 @@ func (t *modelTunnel) unwrap(frame []byte, service string, length int) hopVerdic
 
 func (m *redirectorModel) sendOn(frame []byte, t *modelTunnel, service string, length int) hopVerdict {
 	udp := slices.Clone(frame[14+t.outer.size:])
-	if udp[6], udp[7] = 0, 0; t.gue != nil {
-		udp[8+6] = udp[8+7]
-	} else {
-		binary.BigEndian.PutUint16(udp, uint16(t.mark|t.sourcePort&0xff))
-	}
+	udp[6], udp[7] = 0, 0
+	id, label := t.writeMarks(udp)
 	from := m.state.Self
-	if t.hop.Is6() {
+	if t.request == modelAsk {
+		from = t.outer.to
+	} else if t.hop.Is6() {
 		from = rigHost6
 	}
 	outer := networkLayer(from, t.hop, layers.IPProtocolUDP)
 	switch outer := outer.(type) {
 	case *layers.IPv4:
-		outer.TTL, outer.TOS = 64, t.class
+		outer.TTL, outer.TOS, outer.Id = 64, t.class, id
 	case *layers.IPv6:
-		outer.HopLimit, outer.TrafficClass, outer.FlowLabel = 64, t.class, uint32(t.sourcePort)
+		outer.HopLimit, outer.TrafficClass, outer.FlowLabel = 64, t.class, label
 	}
 	packet := append(serializeLayers(outer, gopacket.Payload(udp[:be16(udp[4:])])), udp[be16(udp[4:]):]...)
 	if len(packet) > m.mtu {
 		return hopDrop("hop_too_big")
 	}
-	return hopVerdict{action: tcRedirect, frame: slices.Concat(frame[:14], packet), service: service, length: length}
+	return hopVerdict{action: tcRedirect, frame: slices.Concat(frame[:14], packet), service: service, length: length,
+		uncounted: t.request == modelAsk || t.request == modelNext}
 }
 
-func randomTunnelFrame(random *rand.Rand, state *State) []byte {
+func randomTunnelFrame(random *rand.Rand, state *State, generation int) []byte {
 	inner := randomFrame(random, state)[14:]
 	if random.IntN(20) == 0 || len(inner) == 0 {
 		inner = pickFrom(random, flowPacket(TCP, rigClient4, netip.AddrPortFrom(state.Self, 22), nil),
 			flowPacket(UDP, rigClient6, netip.AddrPortFrom(pickFrom(random, rigHost6, rigA6), 22), nil))
 	}
 	if flags := map[byte]int{4: 33, 6: 53}[inner[0]>>4]; flags < len(inner) && random.IntN(5) == 0 {
-		inner[flags] ^= 2
+		inner[flags] ^= pickFrom[byte](random, modelSYN, modelSYN, modelRST)
 	}
 	to, from := pickFrom(random, rigHost4, state.Self), pickFrom(random, rigRouter4, rigRouter4, rigRouter4, rigA4, nearAddress(random, rigRouter4))
 	if random.IntN(2) == 0 {
 		to, from = rigHost6, pickFrom(random, rigRouter6, rigRouter6, rigRouter6, rigA6, nearAddress(random, rigRouter6))
 	}
-	hops := pickFrom(random, nil, []netip.Addr{rigA4}, []netip.Addr{rigB6}, []netip.Addr{rigB4, rigA4}, []netip.Addr{state.Self},
+	hops := pickFrom(random, nil, nil, nil, nil, []netip.Addr{rigA4}, []netip.Addr{rigB6}, []netip.Addr{rigB4, rigA4}, []netip.Addr{state.Self},
 		[]netip.Addr{nearAddress(random, rigA4)})
-	port := pickFrom(random, uint16(random.Uint32()), uint16(random.Uint32()), uint16(random.IntN(1100)))
+	port := pickFrom(random, uint16(random.Uint32()), uint16(random.Uint32()), uint16(random.IntN(1100)), uint16(512+random.IntN(512)))
 	frame := tunnelFrame(pickFrom(random, FOU, GUE), netip.AddrPortFrom(from, port), inner, append([]netip.Addr{to}, hops...)...)
+	frame = addRandomMarks(random, frame, generation)
 	frame[15] ^= byte(random.Uint32())
 	if random.IntN(50) == 0 {
 		frame = fromRouter(fragmentPacket(frame[14:], 8*random.IntN(2), 16))
@@ -251,17 +284,29 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 	b := &hopBackend{Namespace: r.host, cfg: RedirectorConfig{Interfaces: []string{"eth0"}, Mark: mark}}
 	defer func() { labtest.Must(t, b.redirector.Close()) }()
 	in := skbContext{Mark: 1, Ifindex: uint32(r.link(r.host, "eth0").Attrs().Index)}
-	reasons := map[string]bool{}
+	reasons, met, listens := map[string]bool{}, map[string]bool{}, map[uint16]bool{}
+	for port := uint16(65535); port > 65535-60; port-- {
+		l, err := r.host.Listen("tcp", fmt.Sprint(":", port))
+		labtest.Must(t, err)
+		defer l.Close()
+		listens[port] = true
+	}
 	for seed := range uint64(seeds) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		model := redirectorModel{balancerModel{randomBalancerState(random), 1500}}
+		model := redirectorModel{balancerModel: balancerModel{randomBalancerState(random), 1500}, listens: listens, met: met}
+		addRandomHolders(random, &model.state)
 		model.state.TunnelSources = []netip.Prefix{netip.PrefixFrom(rigRouter4, 28), netip.PrefixFrom(rigRouter6, 120)}
 		b.restart(t)
 		labtest.Must(t, b.redirector.Apply(t.Context(), model.state))
-		want := b.stats(t)
+		want, running := b.stats(t), b.redirector.running
+		model.generation, model.conntrack = int(b.redirector.generation), running.sawConntrack && running.blind == nil
 		labtest.Must(t, r.host.Do(func() error {
 			for i := range frames {
-				frame := randomTunnelFrame(random, &model.state)
+				if i > 0 && i%500 == 0 {
+					model.trusted = !model.trusted
+					labtest.Must(t, b.redirector.Trust(map[bool]time.Duration{true: time.Hour}[model.trusted]))
+				}
+				frame := randomTunnelFrame(random, &model.state, model.generation)
 				v, out := model.judge(frame), skbContext{}
 				options := cilium.RunOptions{Data: frame, DataOut: make([]byte, len(frame)+256), Context: in, ContextOut: &out}
 				action, err := b.redirector.running.program.Run(&options)
@@ -274,6 +319,7 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 				case v.reason != "":
 					want.Drops[v.reason]++
 					reasons[v.reason] = true
+				case v.uncounted:
 				case v.action == tcRedirect:
 					want.SecondHops[v.service]++
 				case v.service != "":
@@ -291,9 +337,14 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 			t.Errorf("no frame was dropped as %s", reason)
 		}
 	}
+	for _, name := range holderCases {
+		if !met[name] {
+			t.Errorf("no frame led to the case %q", name)
+		}
+	}
 }
 
 func TestRedirectorAgreesWithModelOnRandomFrames(t *testing.T) {
 	t.Parallel()
-	checkRedirectorAgainstModel(t, 3, 15000)
+	checkRedirectorAgainstModel(t, 3, 25000)
 }

@@ -19,6 +19,8 @@ type redirectorProgram struct {
 	id       cilium.ProgramID
 	slot     *image.Slot
 	counters *image.Counters
+	// trustedUntil belongs to the driver, so that trust carries over to the next program.
+	trustedUntil *cilium.Map
 	// image is the one last stored.
 	image []byte
 	// sawConntrack says that the kernel had conntrack when the program was loaded.
@@ -47,8 +49,8 @@ func findConntrackLookup(types *btf.Cache) error {
 }
 
 // loadRedirectorProgram returns a program that already has the plan's image, and is attached nowhere.
-func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan) (_ *redirectorProgram, err error) {
-	p := &redirectorProgram{sawConntrack: conntrackLoaded()}
+func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan, generation uint32, trustedUntil *cilium.Map) (_ *redirectorProgram, err error) {
+	p := &redirectorProgram{sawConntrack: conntrackLoaded(), trustedUntil: trustedUntil}
 	defer func() {
 		if err != nil {
 			p.close()
@@ -57,7 +59,7 @@ func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan) (_ *redi
 	if p.counters, err = image.NewCounters(plan.counterKeys()); err != nil {
 		return nil, err
 	}
-	p.image = plan.image(p.counters.Slots)
+	p.image = plan.image(p.counters.Slots, generation)
 	if p.slot, err = image.NewSlot(p.image); err != nil {
 		return nil, err
 	}
@@ -84,7 +86,7 @@ func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntr
 		return err
 	}
 	options, err := image.Bind(spec, p.slot, p.counters)
-	options.Cache = types
+	options.Cache, options.MapReplacements["trusted_until"] = types, p.trustedUntil
 	err = errors.Join(err,
 		spec.Variables["mark"].Set(cfg.Mark),
 		spec.Variables["no_second_hop"].Set(cfg.NoSecondHop),

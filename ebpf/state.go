@@ -3,7 +3,6 @@ package ebpf
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"fairlead/ebpf/internal/abi"
 )
@@ -63,6 +62,9 @@ type Service struct {
 	Current []uint16
 	// Previous is like Current, for the second hop. It is empty when no bucket has one.
 	Previous []uint16
+	// Holders, if set, are where a Redirector looks for a connection that is not on its host, in place of Current and
+	// Previous. A Balancer ignores them.
+	Holders *Holders
 	// Pass leaves the service's packets, with its ICMP errors and fragments, to
 	// the kernel. It lets IPVS run a service on a VIP that XDP also serves.
 	Pass bool
@@ -73,6 +75,36 @@ type Backend struct {
 	Address netip.Addr
 	// ServerID names the backend in QUIC connection IDs, for HashQUIC. With all zeros none names it.
 	ServerID [4]byte
+	// Doubtful says that the backend may be dead, so that as a holder it is asked after all others.
+	Doubtful bool
+	// Stock says that the backend has no Redirector, and so never returns a packet. As a holder it is asked last, and
+	// a packet is sent to only one such backend.
+	Stock bool
+}
+
+// Holders lists the backends that may hold a service's connections.
+type Holders struct {
+	// Tables has 1 to 3 tables. The first is the service's own, and its first column is the current backend. The others
+	// are an older or a coming table, and one that is made from reports.
+	Tables []HolderTable
+	// Learning says that connections may exist to which no table leads.
+	Learning bool
+	// Translated says that this host is known to translate the service's VIP through conntrack.
+	Translated bool
+	// Retired says that this host's drain is done.
+	Retired bool
+}
+
+// HolderTable leads from a flow to a bucket, and from there to backends.
+type HolderTable struct {
+	Table Table
+	// Hash is HashFlow or HashSource.
+	Hash Hash
+	// Key is the secret key of an Adaptive table's hash.
+	Key [16]byte
+	// Columns has up to 16 columns of equal length: MaglevBuckets, or a power of two up to 2^20 for an Adaptive table.
+	// Each holds an index into the service's Backends, or NoBackend, for each bucket. None may be changed after Apply.
+	Columns [][]uint16
 }
 
 // NoBackend marks an empty slot of a bucket.
@@ -145,30 +177,3 @@ func (e *ServiceError) Error() string { return fmt.Sprintf("service %q: %v", e.S
 
 // Unwrap returns the cause.
 func (e *ServiceError) Unwrap() error { return e.Err }
-
-// cloneState copies all that a caller may change after Apply, which is all but the columns.
-func cloneState(s State) State {
-	s.TunnelSources, s.Services = slices.Clone(s.TunnelSources), slices.Clone(s.Services)
-	for i := range s.Services {
-		svc := &s.Services[i]
-		svc.Addresses, svc.Ports = slices.Clone(svc.Addresses), slices.Clone(svc.Ports)
-		svc.Clients, svc.Backends = slices.Clone(svc.Clients), slices.Clone(svc.Backends)
-	}
-	return s
-}
-
-func sameState(a, b *State) bool {
-	return a.Ports == b.Ports && a.Key == b.Key && a.Self == b.Self && slices.Equal(a.TunnelSources, b.TunnelSources) &&
-		slices.EqualFunc(a.Services, b.Services, sameService)
-}
-
-func sameService(a, b Service) bool {
-	return a.Name == b.Name && a.Protocol == b.Protocol && a.Datagram == b.Datagram && a.Pass == b.Pass &&
-		a.Table == b.Table && a.Encap == b.Encap && a.Hash == b.Hash && a.Session == b.Session &&
-		slices.Equal(a.Addresses, b.Addresses) && slices.Equal(a.Ports, b.Ports) && slices.Equal(a.Clients, b.Clients) &&
-		slices.Equal(a.Backends, b.Backends) && sameColumn(a.Current, b.Current) && sameColumn(a.Previous, b.Previous)
-}
-
-func sameColumn(a, b []uint16) bool {
-	return len(a) == len(b) && (len(a) == 0 || &a[0] == &b[0] || slices.Equal(a, b))
-}

@@ -14,7 +14,8 @@ type Stats struct {
 	Services map[string]Traffic
 	// Backends is filled by a Balancer only.
 	Backends map[netip.Addr]BackendStats
-	// SecondHops counts, by service, the packets that a Redirector sent on to another backend.
+	// SecondHops counts, by service, the packets that a Redirector sent on to another backend. With Holders, only a
+	// packet's first hop counts it, and only once.
 	SecondHops map[string]uint64
 	// Drops counts dropped packets, and has a key for each reason that the program can give.
 	Drops map[string]uint64

@@ -12,6 +12,9 @@ volatile const bool has_conntrack;
 struct tcp_request_sock {
 	u32 snt_isn;
 };
+struct sock_common {
+	u32 skc_tw_rcv_nxt, skc_tw_snd_nxt;
+};
 struct ip_ct_tcp_state {
 	u32 td_end;
 };
@@ -40,7 +43,10 @@ extern void bpf_ct_release(struct nf_conn *) __ksym __weak;
 enum { CT_ORIGINAL = 0, CT_REPLY = 1, CT_DNAT = 1 << 5 };
 enum { CT_SYN_SENT = 1, CT_SYN_RECV = 2, CT_TIME_WAIT = 7, CT_CLOSE = 8 };
 
-enum { TCP_SYN = 0x02, TCP_ACK = 0x10 };
+enum { TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
+
+// How far from a closed socket's next sequence number a late segment of its connection may start.
+enum { CLOSED_WINDOW = 1 << 20 };
 
 struct tcp {
 	__be16 source, destination;
@@ -63,9 +69,30 @@ INLINE bool has_valid_cookie(struct __sk_buff *skb, const struct visit *v, struc
 	       !bpf_tcp_check_syncookie(listener, &ip, sizeof(ip), (void *)tcp, sizeof(*tcp));
 }
 
+// The client may have used a closed socket's port again, for a connection to another backend. The old connection has
+// had all its data acknowledged, so its segments acknowledge exactly that. Only a reset acknowledges nothing.
+INLINE bool closed_socket_takes(const struct visit *v, struct bpf_sock *sk, const struct tcp *tcp)
+{
+	// Every kind of socket starts with this part.
+	const struct sock_common *closed = (void *)bpf_skc_to_tcp_timewait_sock(sk);
+
+	if (!closed || v->is_error)
+		return false;
+	const u32 ahead = bpf_ntohl(tcp->sequence) - closed->skc_tw_rcv_nxt;
+	if (tcp->flags & TCP_RST)
+		return ahead == 0;
+	return acknowledges(tcp, closed->skc_tw_snd_nxt, closed->skc_tw_snd_nxt) && ahead + CLOSED_WINDOW <= 2 * CLOSED_WINDOW;
+}
+
 INLINE bool tcp_socket_takes(struct __sk_buff *skb, const struct visit *v, struct bpf_sock *sk, struct tcp *tcp)
 {
+	// A SYN that is sent again must reach the socket that the first one made. Any other live socket has to see a SYN
+	// too, and be reset by the client, or it would hide the new connection.
+	if (v->moves_syn)
+		return sk->state != BPF_TCP_LISTEN && sk->state != BPF_TCP_TIME_WAIT;
 	switch (sk->state) {
+	case BPF_TCP_TIME_WAIT: // also FIN_WAIT2, once the process has closed the socket
+		return closed_socket_takes(v, sk, tcp);
 	case BPF_TCP_LISTEN:
 		return has_valid_cookie(skb, v, sk, tcp);
 	case BPF_TCP_NEW_SYN_RECV: {
@@ -81,7 +108,7 @@ INLINE bool tcp_socket_takes(struct __sk_buff *skb, const struct visit *v, struc
 	}
 }
 
-INLINE bool has_socket(struct __sk_buff *skb, const struct visit *v, struct bpf_sock_tuple *tuple, u32 size, struct tcp *tcp)
+INLINE bool has_socket(struct __sk_buff *skb, struct visit *v, struct bpf_sock_tuple *tuple, u32 size, struct tcp *tcp)
 {
 	struct bpf_sock *sk;
 	bool held;
@@ -90,6 +117,7 @@ INLINE bool has_socket(struct __sk_buff *skb, const struct visit *v, struct bpf_
 		// Unlike bpf_sk_lookup_tcp, this finds half-open and TIME_WAIT sockets.
 		if (!(sk = bpf_skc_lookup_tcp(skb, tuple, size, BPF_F_CURRENT_NETNS, 0)))
 			return false;
+		v->visible = true;
 		held = tcp_socket_takes(skb, v, sk, tcp);
 	} else {
 		if (!(sk = bpf_sk_lookup_udp(skb, tuple, size, BPF_F_CURRENT_NETNS, 0)))
@@ -112,7 +140,9 @@ INLINE bool is_translated(struct __sk_buff *skb, const struct visit *v, struct b
 		const u8 state = ct->proto.tcp.state;
 		const u32 sent = ct->proto.tcp.seen[CT_REPLY].td_end;
 
-		if (state == CT_SYN_RECV)
+		if (v->moves_syn)
+			held = state != CT_TIME_WAIT && state != CT_CLOSE;
+		else if (state == CT_SYN_RECV)
 			held = acknowledges(tcp, sent, sent);
 		else
 			held = state != CT_SYN_SENT && state != CT_TIME_WAIT && state != CT_CLOSE;
@@ -121,7 +151,7 @@ INLINE bool is_translated(struct __sk_buff *skb, const struct visit *v, struct b
 	return held;
 }
 
-INLINE bool holds_tuple(struct __sk_buff *skb, const struct visit *v, struct bpf_sock_tuple *tuple, u32 size, struct tcp *tcp)
+INLINE bool holds_tuple(struct __sk_buff *skb, struct visit *v, struct bpf_sock_tuple *tuple, u32 size, struct tcp *tcp)
 {
 	return has_socket(skb, v, tuple, size, tcp) || (has_conntrack && is_translated(skb, v, tuple, size, tcp));
 }
@@ -142,8 +172,9 @@ INLINE void answer_quote(struct __sk_buff *skb, const struct visit *v, struct tc
 	tcp->acknowledged = bpf_htonl(bpf_ntohl(sequence) + 1);
 }
 
-// stays returns 1 for a packet that starts a connection, or belongs to one on this host.
-__noinline int stays(struct __sk_buff *skb, const struct visit *v)
+// stays returns 1 for a packet that starts a connection on this host, or belongs to one. It sets v->visible if it meets
+// a TCP socket, which is most often the listener.
+__noinline int stays(struct __sk_buff *skb, struct visit *v)
 {
 	struct bpf_sock_tuple tuple __attribute__((aligned(8))) = {};
 	struct tcp tcp = {};
@@ -154,7 +185,9 @@ __noinline int stays(struct __sk_buff *skb, const struct visit *v)
 	if (flow->protocol == PROTO_TCP) {
 		if (v->is_error)
 			answer_quote(skb, v, &tcp);
-		else if (bpf_skb_load_bytes(skb, v->inner + flow->transport, &tcp, sizeof(tcp)) || tcp.flags & TCP_SYN)
+		else if (bpf_skb_load_bytes(skb, v->inner + flow->transport, &tcp, sizeof(tcp)))
+			return true;
+		if (tcp.flags & TCP_SYN && !v->moves_syn)
 			return true;
 	}
 	if (v->inner6) {

@@ -2,6 +2,9 @@
 // What the redirector shares with its driver, and what its steps share with each other.
 #pragma once
 
+#include <linux/pkt_cls.h>
+
+#include "counters.h"
 #include "image.h"
 #include "parse.h"
 
@@ -15,6 +18,8 @@ enum drop {
 	DROP_HOP_UNREACHABLE,
 	DROP_HOP_TOO_BIG,
 	DROP_REWRITE_FAILED,
+	DROP_HOP_STALE,
+	DROP_UNCLAIMED,
 	DROP_REASONS,
 };
 
@@ -27,7 +32,8 @@ struct header {
 	u32 interface;          // where packets that came over lo are delivered, and its address
 	u8 mac[6];
 	__be16 fou4, fou6, gue;
-	u8 padding[8];
+	u32 generation; // one more than that of the image before
+	u8 padding[4];
 };
 
 enum peer_flag {
@@ -43,29 +49,131 @@ struct peer {
 	u32 flags;
 };
 
-// FOU has no header that could say that a packet has had its second hop, and one more byte might not fit the MTU. So
-// the outer source port says it: balancers use none below 1024. The low byte is kept, for ECMP and RSS.
-enum source_port {
-	PORT_KEEP = 0x200,   // keep this packet
-	PORT_RETURN = 0x300, // keep it if you hold its flow, or else send it back
+enum holder_limit { MAX_TABLES = 3, MAX_COLUMNS = 16 };
+
+// holder_table leads from a flow to its bucket's row: the current backend or NO_BACKEND, and then the other columns
+// without gaps or repeats, filled up with NO_BACKEND. Each is a u16 index of a member. Buckets share equal rows.
+struct holder_table {
+	u64 key[2];
+	u32 codes; // for each bucket, the number of its row in code_bits bits
+	u32 rows;
+	u32 bucket_mask;
+	u16 flags; // SERVICE_ADAPTIVE and SERVICE_HASH_SOURCE
+	u8 code_bits;
+	u8 width; // of a row
 };
+
+// A member is a u32 for each of a service's backends: its index as a peer, and these flags. A path is sorted by them.
+enum member_flag {
+	MEMBER_DOUBTFUL = 1 << 16,
+	MEMBER_STOCK = 1 << 17,
+	MEMBER_SELF = 1 << 18,
+};
+
+enum holders_flag {
+	HOLDERS_LEARNING = 1 << 0,
+	HOLDERS_TRANSLATED = 1 << 1,
+	HOLDERS_RETIRED = 1 << 2,
+};
+
+// holders is what the `table` of a service with SERVICE_NO_TABLE refers to, unless that is 0.
+struct holders {
+	u32 members;
+	u16 table_count;
+	u16 flags;
+	struct holder_table tables[MAX_TABLES]; // those that are not in use have a width of 0
+};
+
+// request is what the sender of a tunnel packet wants done with it. marks.h has their forms on the wire.
+enum request {
+	REQUEST_NONE,   // it comes from a balancer, and this host is its first hop
+	REQUEST_ASK,    // keep it if you hold its connection, or else send it back as REQUEST_NEXT
+	REQUEST_NEXT,   // the holder that you asked does not hold it
+	REQUEST_KEEP,   // keep it, unless it names a second hop
+	REQUEST_RETURN, // with two slots: keep it if you hold its flow, or else send it back as REQUEST_KEEP
+};
+
+// A cursor is the number of holders that the first hop has asked, and then the low bits of its image's generation.
+enum { GENERATION_BITS = 3, GENERATION_MASK = (1 << GENERATION_BITS) - 1, CURSOR_BITS = 9, CURSOR_MASK = (1 << CURSOR_BITS) - 1 };
 
 // visit is what is known of a tunnel packet.
 struct visit {
 	struct flow flow;
-	union address hop;
-	u32 inner;   // the offset of the client's packet in the frame
-	u32 payload; // the bytes from there to the end of the tunnel packet
+	union address hop; // with has_hop, where the packet goes unless this host holds its connection
+	u32 inner;         // the offset of the client's packet in the frame
+	u32 payload;       // the bytes from there to the end of the tunnel packet
 	u32 counter, hop_counter;
+	u32 holders, generation; // if the hop is still to be found, the offset of the service's holders, and in which image
 	u16 source_port;
-	u16 hop_mark; // for FOU, the enum source_port to send it on with
+	u16 cursor, hop_cursor;
+	u8 request, hop_request;
 	bool outer6, inner6, hop6;
 	bool has_hop;
-	bool is_gue, is_error, is_probe;
+	bool is_gue, has_private_word, is_error, is_probe;
 	bool congested;
+	bool unserved;    // it is for no service of this host, so it may be sent back but not kept
+	bool missed_here; // this host looked for its connection before it asked the first holder
+	bool moves_syn;   // it is a SYN that belongs to another backend
+	bool needs_claim; // it has nowhere left to go, and a reset might end a connection that no table leads to
+	bool visible;     // if this host held its connection, that would show
 };
 
 // Each step is a global function, which the verifier checks once instead of once for each way of reaching it.
 // It returns a TC action, or GO_ON.
 #define STEP __noinline int
 #define GO_ON 256
+// A step returns this if the image has been swapped since an earlier step read it.
+#define SWAPPED 257
+
+// Filters after this one still see the packet.
+#define PASS TC_ACT_UNSPEC
+
+#define FRAME(skb) ((void *)(long)(skb)->data)
+#define END(skb) ((void *)(long)(skb)->data_end)
+
+enum { ECN_MASK = 3, ECN_CONGESTED = 3 };
+
+INLINE int drop(enum drop reason)
+{
+	count(reason, 0);
+	return TC_ACT_SHOT;
+}
+
+INLINE __be16 ether_type(bool v6)
+{
+	return v6 ? bpf_htons(ETHER_IP6) : bpf_htons(ETHER_IP4);
+}
+
+INLINE u8 traffic_class(const void *ip, bool v6)
+{
+	return v6 ? bpf_ntohs(U16(ip, 0)) >> 4 : ((struct ip4 *)ip)->tos;
+}
+
+// linearize makes a frame's first bytes readable in place. Drivers may leave all but the Ethernet header in pages.
+INLINE void linearize(struct __sk_buff *skb, const u32 size)
+{
+	const u32 wanted = skb->len < size ? skb->len : size;
+
+	if (unlikely(END(skb) - FRAME(skb) < wanted))
+		bpf_skb_pull_data(skb, wanted);
+}
+
+INLINE const struct peer *peer_at(const struct header *image, u32 index)
+{
+	return image_at(image, sizeof(*image) + index * sizeof(struct peer));
+}
+
+INLINE const struct peer *peer_find(const struct header *image, const union address *address, bool v6)
+{
+	const u32 *index = trie_find(image, v6 ? image->peers6 : image->peers4, address, v6);
+
+	return index ? peer_at(image, *index) : NULL;
+}
+
+INLINE void set_hop(struct visit *v, const struct peer *to, enum request request)
+{
+	v->has_hop = true;
+	v->hop6 = to->flags & PEER_IP6;
+	address_load(&v->hop, to->address, true);
+	v->hop_request = request;
+}

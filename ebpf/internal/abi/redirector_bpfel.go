@@ -31,25 +31,70 @@ const (
 	RedirectorDropDROP_HOP_UNREACHABLE RedirectorDrop = 6
 	RedirectorDropDROP_HOP_TOO_BIG     RedirectorDrop = 7
 	RedirectorDropDROP_REWRITE_FAILED  RedirectorDrop = 8
-	RedirectorDropDROP_REASONS         RedirectorDrop = 9
+	RedirectorDropDROP_HOP_STALE       RedirectorDrop = 9
+	RedirectorDropDROP_UNCLAIMED       RedirectorDrop = 10
+	RedirectorDropDROP_REASONS         RedirectorDrop = 11
 )
 
 type RedirectorHeader struct {
-	_         structs.HostLayout
-	Key       [2]uint64
-	Vips4     uint32
-	Vips6     uint32
-	Senders4  uint32
-	Senders6  uint32
-	Peers4    uint32
-	Peers6    uint32
-	Interface uint32
-	Mac       [6]uint8
-	Fou4      uint16
-	Fou6      uint16
-	Gue       uint16
-	Padding   [8]uint8
+	_          structs.HostLayout
+	Key        [2]uint64
+	Vips4      uint32
+	Vips6      uint32
+	Senders4   uint32
+	Senders6   uint32
+	Peers4     uint32
+	Peers6     uint32
+	Interface  uint32
+	Mac        [6]uint8
+	Fou4       uint16
+	Fou6       uint16
+	Gue        uint16
+	Generation uint32
+	Padding    [4]uint8
 }
+
+type RedirectorHolderLimit uint32
+
+const (
+	RedirectorHolderLimitMAX_TABLES  RedirectorHolderLimit = 3
+	RedirectorHolderLimitMAX_COLUMNS RedirectorHolderLimit = 16
+)
+
+type RedirectorHolderTable struct {
+	_          structs.HostLayout
+	Key        [2]uint64
+	Codes      uint32
+	Rows       uint32
+	BucketMask uint32
+	Flags      uint16
+	CodeBits   uint8
+	Width      uint8
+}
+
+type RedirectorHolders struct {
+	_          structs.HostLayout
+	Members    uint32
+	TableCount uint16
+	Flags      uint16
+	Tables     [3]RedirectorHolderTable
+}
+
+type RedirectorHoldersFlag uint32
+
+const (
+	RedirectorHoldersFlagHOLDERS_LEARNING   RedirectorHoldersFlag = 1
+	RedirectorHoldersFlagHOLDERS_TRANSLATED RedirectorHoldersFlag = 2
+	RedirectorHoldersFlagHOLDERS_RETIRED    RedirectorHoldersFlag = 4
+)
+
+type RedirectorMemberFlag uint32
+
+const (
+	RedirectorMemberFlagMEMBER_DOUBTFUL RedirectorMemberFlag = 65536
+	RedirectorMemberFlagMEMBER_STOCK    RedirectorMemberFlag = 131072
+	RedirectorMemberFlagMEMBER_SELF     RedirectorMemberFlag = 262144
+)
 
 type RedirectorPeer struct {
 	_         structs.HostLayout
@@ -70,17 +115,23 @@ const (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	RedirectorMapCounters       = "counters"
-	RedirectorMapImages         = "images"
-	RedirectorProgRedirector    = "redirector"
-	RedirectorVarExportDrop     = "export_drop"
-	RedirectorVarExportHeader   = "export_header"
-	RedirectorVarExportPeer     = "export_peer"
-	RedirectorVarExportPeerFlag = "export_peer_flag"
-	RedirectorVarHasConntrack   = "has_conntrack"
-	RedirectorVarImageMask      = "image_mask"
-	RedirectorVarMark           = "mark"
-	RedirectorVarNoSecondHop    = "no_second_hop"
+	RedirectorMapCounters          = "counters"
+	RedirectorMapImages            = "images"
+	RedirectorMapTrustedUntil      = "trusted_until"
+	RedirectorProgRedirector       = "redirector"
+	RedirectorVarExportDrop        = "export_drop"
+	RedirectorVarExportHeader      = "export_header"
+	RedirectorVarExportHolderLimit = "export_holder_limit"
+	RedirectorVarExportHolderTable = "export_holder_table"
+	RedirectorVarExportHolders     = "export_holders"
+	RedirectorVarExportHoldersFlag = "export_holders_flag"
+	RedirectorVarExportMemberFlag  = "export_member_flag"
+	RedirectorVarExportPeer        = "export_peer"
+	RedirectorVarExportPeerFlag    = "export_peer_flag"
+	RedirectorVarHasConntrack      = "has_conntrack"
+	RedirectorVarImageMask         = "image_mask"
+	RedirectorVarMark              = "mark"
+	RedirectorVarNoSecondHop       = "no_second_hop"
 )
 
 // LoadRedirector returns the embedded CollectionSpec for Redirector.
@@ -132,22 +183,28 @@ type RedirectorProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type RedirectorMapSpecs struct {
-	Counters *ebpf.MapSpec `ebpf:"counters"`
-	Images   *ebpf.MapSpec `ebpf:"images"`
+	Counters     *ebpf.MapSpec `ebpf:"counters"`
+	Images       *ebpf.MapSpec `ebpf:"images"`
+	TrustedUntil *ebpf.MapSpec `ebpf:"trusted_until"`
 }
 
 // RedirectorVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type RedirectorVariableSpecs struct {
-	ExportDrop     *ebpf.VariableSpec `ebpf:"export_drop"`
-	ExportHeader   *ebpf.VariableSpec `ebpf:"export_header"`
-	ExportPeer     *ebpf.VariableSpec `ebpf:"export_peer"`
-	ExportPeerFlag *ebpf.VariableSpec `ebpf:"export_peer_flag"`
-	HasConntrack   *ebpf.VariableSpec `ebpf:"has_conntrack"`
-	ImageMask      *ebpf.VariableSpec `ebpf:"image_mask"`
-	Mark           *ebpf.VariableSpec `ebpf:"mark"`
-	NoSecondHop    *ebpf.VariableSpec `ebpf:"no_second_hop"`
+	ExportDrop        *ebpf.VariableSpec `ebpf:"export_drop"`
+	ExportHeader      *ebpf.VariableSpec `ebpf:"export_header"`
+	ExportHolderLimit *ebpf.VariableSpec `ebpf:"export_holder_limit"`
+	ExportHolderTable *ebpf.VariableSpec `ebpf:"export_holder_table"`
+	ExportHolders     *ebpf.VariableSpec `ebpf:"export_holders"`
+	ExportHoldersFlag *ebpf.VariableSpec `ebpf:"export_holders_flag"`
+	ExportMemberFlag  *ebpf.VariableSpec `ebpf:"export_member_flag"`
+	ExportPeer        *ebpf.VariableSpec `ebpf:"export_peer"`
+	ExportPeerFlag    *ebpf.VariableSpec `ebpf:"export_peer_flag"`
+	HasConntrack      *ebpf.VariableSpec `ebpf:"has_conntrack"`
+	ImageMask         *ebpf.VariableSpec `ebpf:"image_mask"`
+	Mark              *ebpf.VariableSpec `ebpf:"mark"`
+	NoSecondHop       *ebpf.VariableSpec `ebpf:"no_second_hop"`
 }
 
 // RedirectorObjects contains all objects after they have been loaded into the kernel.
@@ -170,14 +227,16 @@ func (o *RedirectorObjects) Close() error {
 //
 // It can be passed to LoadRedirectorObjects or ebpf.CollectionSpec.LoadAndAssign.
 type RedirectorMaps struct {
-	Counters *ebpf.Map `ebpf:"counters"`
-	Images   *ebpf.Map `ebpf:"images"`
+	Counters     *ebpf.Map `ebpf:"counters"`
+	Images       *ebpf.Map `ebpf:"images"`
+	TrustedUntil *ebpf.Map `ebpf:"trusted_until"`
 }
 
 func (m *RedirectorMaps) Close() error {
 	return _RedirectorClose(
 		m.Counters,
 		m.Images,
+		m.TrustedUntil,
 	)
 }
 
@@ -185,14 +244,19 @@ func (m *RedirectorMaps) Close() error {
 //
 // It can be passed to LoadRedirectorObjects or ebpf.CollectionSpec.LoadAndAssign.
 type RedirectorVariables struct {
-	ExportDrop     *ebpf.Variable `ebpf:"export_drop"`
-	ExportHeader   *ebpf.Variable `ebpf:"export_header"`
-	ExportPeer     *ebpf.Variable `ebpf:"export_peer"`
-	ExportPeerFlag *ebpf.Variable `ebpf:"export_peer_flag"`
-	HasConntrack   *ebpf.Variable `ebpf:"has_conntrack"`
-	ImageMask      *ebpf.Variable `ebpf:"image_mask"`
-	Mark           *ebpf.Variable `ebpf:"mark"`
-	NoSecondHop    *ebpf.Variable `ebpf:"no_second_hop"`
+	ExportDrop        *ebpf.Variable `ebpf:"export_drop"`
+	ExportHeader      *ebpf.Variable `ebpf:"export_header"`
+	ExportHolderLimit *ebpf.Variable `ebpf:"export_holder_limit"`
+	ExportHolderTable *ebpf.Variable `ebpf:"export_holder_table"`
+	ExportHolders     *ebpf.Variable `ebpf:"export_holders"`
+	ExportHoldersFlag *ebpf.Variable `ebpf:"export_holders_flag"`
+	ExportMemberFlag  *ebpf.Variable `ebpf:"export_member_flag"`
+	ExportPeer        *ebpf.Variable `ebpf:"export_peer"`
+	ExportPeerFlag    *ebpf.Variable `ebpf:"export_peer_flag"`
+	HasConntrack      *ebpf.Variable `ebpf:"has_conntrack"`
+	ImageMask         *ebpf.Variable `ebpf:"image_mask"`
+	Mark              *ebpf.Variable `ebpf:"mark"`
+	NoSecondHop       *ebpf.Variable `ebpf:"no_second_hop"`
 }
 
 // RedirectorPrograms contains all programs after they have been loaded into the kernel.

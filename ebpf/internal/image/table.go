@@ -20,11 +20,16 @@ func (m *Builder) AddTable(current, previous, index []uint16) (offset uint32, co
 	if codeBits == 0 {
 		m.table = appendPlain(m.table[:0], m.pairs, len(previous) > 0)
 	}
-	sum := maphash.Bytes(m.seed, m.table)
-	if offset, ok := m.tables[sum]; !ok || !bytes.HasPrefix(m.bytes[offset:], m.table) {
-		m.tables[sum] = m.Add(m.table)
+	return m.AddShared(m.table), codeBits
+}
+
+// AddShared is like Add, but stores equal data once.
+func (m *Builder) AddShared(data []byte) uint32 {
+	sum := maphash.Bytes(m.seed, data)
+	if offset, ok := m.tables[sum]; !ok || !bytes.HasPrefix(m.bytes[offset:], data) {
+		m.tables[sum] = m.Add(data)
 	}
-	return m.tables[sum], codeBits
+	return m.tables[sum]
 }
 
 // appendPairs appends each bucket's slots. A previous backend that is also the current one is left out.

@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
+// Hands the client's packet to this host.
+#pragma once
+
+#include "redirector.h"
+
+// The bits to set in the mark of unwrapped packets.
+volatile const u32 mark;
+
+enum { LOOPBACK = 1 };
+
+// mark_congested carries the underlay's congestion mark over to a client's packet that can take it (RFC 6040).
+INLINE void mark_congested(struct __sk_buff *skb, bool v6)
+{
+	const u16 bits = v6 ? bpf_htons(ECN_MASK << 4) : bpf_htons(ECN_MASK);
+	u16 before, after;
+
+	if (bpf_skb_load_bytes(skb, ETHER_SIZE, &before, sizeof(before)) || !(before & bits))
+		return;
+	after = before | bits;
+	// In IPv4 the header's checksum makes up for the change, so the sum of the packet stays the same.
+	bpf_skb_store_bytes(skb, ETHER_SIZE, &after, sizeof(after), v6 ? BPF_F_RECOMPUTE_CSUM : 0);
+	if (!v6)
+		bpf_l3_csum_replace(skb, ETHER_SIZE + __builtin_offsetof(struct ip4, checksum), before, after, sizeof(after));
+}
+
+// unwrap removes the outer headers, and hands the client's packet to this host.
+STEP unwrap(struct __sk_buff *skb, const struct visit *v)
+{
+	if (!v)
+		return TC_ACT_SHOT;
+	int excess = v->inner - ETHER_SIZE;
+	// Linux 6.1 has no other way to tell the kernel that the family changes. It resizes the outer header too.
+	if (v->inner6 != v->outer6) {
+		const __be16 type = ether_type(v->inner6);
+		if (bpf_skb_change_proto(skb, type, 0) || bpf_skb_store_bytes(skb, ETHER_SIZE - sizeof(type), &type, sizeof(type), 0))
+			return drop(DROP_REWRITE_FAILED);
+		excess += IP_SIZE(v->inner6) - IP_SIZE(v->outer6);
+	}
+	if (bpf_skb_adjust_room(skb, -excess, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET))
+		return drop(DROP_REWRITE_FAILED);
+	// Otherwise the verdict on the outer checksum would stand for the inner one.
+	bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
+	if (unlikely(v->congested))
+		mark_congested(skb, v->inner6);
+	skb->mark |= mark;
+	if (v->counter)
+		count(v->counter, v->flow.length);
+	if (likely(skb->ifindex != LOOPBACK) || (v->is_probe && v->inner6 == v->outer6))
+		return PASS;
+
+	// Over lo, the outer packet's route and conntrack entry come along. Receiving the packet anew sheds them, and on
+	// an outside interface it meets the same firewall rules and reverse path check as any client's packet.
+	const struct header *image = image_get();
+	if (!image || bpf_skb_store_bytes(skb, 0, image->mac, sizeof(image->mac), 0))
+		return drop(DROP_REWRITE_FAILED);
+	return bpf_redirect(image->interface, BPF_F_INGRESS);
+}

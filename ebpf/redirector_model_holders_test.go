@@ -1,0 +1,209 @@
+package ebpf
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+
+	"fairlead/internal/site"
+	"fairlead/internal/table"
+)
+
+// modelRequest is what a sender wants done with a packet. The first four are numbered as in a GUE header.
+type modelRequest byte
+
+const (
+	modelNone modelRequest = iota
+	modelAsk
+	modelNext
+	modelKeep
+	modelReturn
+)
+
+const modelSYN, modelRST = 2, 4
+
+// holderCases are those to which the random frames must lead.
+var holderCases = []string{
+	"answered without a service", "answered a known peer: true", "answered a known peer: false",
+	"asked first", "asked next", "asked a ninth", "asked a doubtful one", "sent to a stock one",
+	"error kept", "reset kept", "kept as sure", "kept as invisible", "dropped",
+	"new 6 kept", "new 17 kept", "new 6 moved", "new 17 moved",
+}
+
+func (t *modelTunnel) readMarks(ip []byte) {
+	switch {
+	case len(t.gue) > 4:
+		t.request, t.cursor = min(modelRequest(t.gue[6]), modelKeep), be16(t.gue[4:])%512
+		if t.gue[7] > 0 {
+			t.request = modelKeep
+		}
+	case t.sourcePort>>9 == 1:
+		if t.outer.to.Is4() {
+			t.cursor = be16(ip[4:]) >> 7
+		} else if ip[1]&8 != 0 {
+			t.cursor = be16(ip[2:]) % 512
+		}
+		switch returns := t.sourcePort >= 768; {
+		case t.cursor >= 8 && returns:
+			t.request = modelAsk
+		case t.cursor >= 8:
+			t.request = modelNext
+		case returns && t.gue == nil:
+			t.request = modelReturn
+		default:
+			t.request = modelKeep
+		}
+	}
+	switch t.request {
+	case modelAsk:
+		t.hop, t.hopRequest, t.hopCursor = t.outer.from, modelNext, t.cursor
+	case modelReturn:
+		t.hop, t.hopRequest = t.outer.from, modelKeep
+	}
+}
+
+// writeMarks changes the UDP and GUE headers, and returns the IPv4 ID and the IPv6 flow label.
+func (t *modelTunnel) writeMarks(udp []byte) (id uint16, label uint32) {
+	label = uint32(t.sourcePort)
+	switch {
+	case len(t.gue) > 4 && t.gue[7] > 0:
+		udp[8+6] = t.gue[7]
+	case len(t.gue) > 4:
+		udp[8+6] = byte(t.hopRequest)
+		binary.BigEndian.PutUint16(udp[8+4:], uint16(t.hopCursor))
+	default:
+		udp[0] = map[modelRequest]byte{modelKeep: 2, modelNext: 2, modelReturn: 3, modelAsk: 3}[t.hopRequest]
+		if t.hopCursor != 0 {
+			id, label = uint16(t.hopCursor<<7), uint32(1<<19|t.sourcePort%256<<9|t.hopCursor)
+		}
+	}
+	return id, label
+}
+
+// path returns the flow's current backend, if any, and the backends to ask.
+func (m *redirectorModel) path(s *Service, client netip.AddrPort) (current netip.Addr, path []Backend) {
+	for i, t := range s.Holders.Tables {
+		if t.buckets() == 0 {
+			continue
+		}
+		hash := map[Hash]site.Hash{HashFlow: site.HashFlow, HashSource: site.HashSource}[t.Hash]
+		bucket := table.Slot(client, hash)
+		if t.Table == Adaptive {
+			bucket = table.KeyedSlot(t.Key, client, hash, t.buckets())
+		}
+		for c, column := range t.Columns {
+			if column[bucket] == NoBackend {
+				continue
+			}
+			b := s.Backends[column[bucket]]
+			b.Doubtful = b.Doubtful || !m.reaches(b.Address)
+			if i == 0 && c == 0 {
+				current = b.Address
+			}
+			if !m.isLocal(b.Address) && !slices.Contains(path, b) && (!b.Stock || s.Protocol == TCP) {
+				path = append(path, b)
+			}
+		}
+	}
+	rank := func(b Backend) int { return map[bool]int{true: 2}[b.Stock] + map[bool]int{true: 1}[b.Doubtful] }
+	slices.SortStableFunc(path, func(a, b Backend) int { return rank(a) - rank(b) })
+	return current, path
+}
+
+// walk sets the hop of a packet at its first hop, if it has one. It returns false if the packet is to be dropped.
+func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags byte) bool {
+	current, path := m.path(s, flow.client)
+	asked := 0
+	if t.request == modelNext {
+		asked = t.cursor / 8
+	}
+	name := "dropped"
+	switch {
+	case flags&modelSYN == 0 && asked < len(path) && path[asked].Stock:
+		name, t.hop, t.hopRequest = "sent to a stock one", path[asked].Address, modelKeep
+	case flags&modelSYN == 0 && asked < len(path):
+		t.hop, t.hopRequest, t.hopCursor = path[asked].Address, modelAsk, (asked+1)*8+m.generation%8
+		name = map[int]string{0: "asked first", 1: "asked next", 8: "asked a ninth"}[asked]
+		m.met["asked a doubtful one"] = m.met["asked a doubtful one"] || path[asked].Doubtful
+	case flow.isError:
+		name = "error kept"
+	case flags&modelSYN != 0 || s.Protocol == UDP:
+		name = fmt.Sprintf("new %d kept", s.Protocol)
+		if current.IsValid() && !m.isLocal(current) && (m.trusted || s.Holders.Retired) {
+			name, t.hop, t.hopRequest = fmt.Sprintf("new %d moved", s.Protocol), current, modelKeep
+		}
+	case flags&modelRST != 0:
+		name = "reset kept"
+	case m.trusted && !s.Holders.Learning && m.isLocal(current):
+		name = "kept as sure"
+	case !m.listens[flow.vip.Port()] && (!s.Holders.Translated || !m.conntrack):
+		name = "kept as invisible"
+	}
+	m.met[name] = true
+	return name != "dropped"
+}
+
+// addRandomHolders gives two services in three lists of holders.
+func addRandomHolders(random *rand.Rand, state *State) {
+	for i := range state.Services {
+		s := &state.Services[i]
+		if i%3 == 0 {
+			continue
+		}
+		s.Backends = append(s.Backends, rigBackends(pickFrom(random, 0, 0, 60))...)
+		for j := range s.Backends {
+			s.Backends[j].Doubtful, s.Backends[j].Stock = random.IntN(5) == 0, random.IntN(8) == 0
+		}
+		s.Holders = &Holders{Learning: random.IntN(4) == 0, Translated: random.IntN(4) == 0, Retired: random.IntN(4) == 0}
+		for range 1 + random.IntN(maxHolderTables) {
+			s.Holders.Tables = append(s.Holders.Tables, randomHolderTable(random, len(s.Backends)))
+		}
+	}
+}
+
+func randomHolderTable(random *rand.Rand, backends int) HolderTable {
+	t := HolderTable{Table: pickFrom(random, Maglev, Adaptive), Hash: pickFrom(random, HashFlow, HashSource), Key: [16]byte(randomBytes(random, 16))}
+	buckets, empty := MaglevBuckets, pickFrom(random, 0, 0.3, 0.9)
+	if t.Table == Adaptive {
+		buckets = 1 << random.IntN(13)
+	}
+	for range pickFrom(random, 0, 1, 1, 1, 2, 3, 8, maxHolderColumns) {
+		column := randomColumn(random.Uint64(), buckets, backends)
+		for bucket := range column {
+			if random.Float64() < empty {
+				column[bucket] = NoBackend
+			}
+		}
+		t.Columns = append(t.Columns, column)
+	}
+	return t
+}
+
+// addRandomMarks puts a cursor, most often of the right generation, wherever a tunnel frame has room for one. From a
+// few GUE headers it takes the private word.
+func addRandomMarks(random *rand.Rand, frame []byte, generation int) []byte {
+	cursor := 8*pickFrom(random, 0, 1, 1, 2, 3, 8, random.IntN(64)) + pickFrom(random, generation, generation, generation, random.Int())%8
+	ip, size, lengthAt := frame[14:], 20, 2
+	if ip[0]>>4 == 6 {
+		size, lengthAt = 40, 4
+		ip[1] |= byte(random.IntN(16))
+		binary.BigEndian.PutUint16(ip[2:], uint16(random.Int()<<9|cursor))
+	} else {
+		binary.BigEndian.PutUint16(ip[4:], uint16(cursor<<7|random.IntN(128)))
+	}
+	udp, gue := ip[size:], ip[size+8:]
+	if be16(udp[2:]) != int(rigPorts.GUE) || gue[7] > 0 {
+		return frame
+	}
+	if random.IntN(5) == 0 {
+		gue[0] = 0
+		binary.BigEndian.PutUint16(ip[lengthAt:], uint16(be16(ip[lengthAt:])-4))
+		binary.BigEndian.PutUint16(udp[4:], uint16(be16(udp[4:])-4))
+		return slices.Delete(frame, 14+size+12, 14+size+16)
+	}
+	binary.BigEndian.PutUint16(gue[4:], uint16(cursor))
+	gue[6] = byte(pickFrom(random, modelNone, modelNone, modelNone, modelAsk, modelNext, modelNext, modelKeep))
+	return frame
+}
