@@ -9,7 +9,7 @@ ARCHS ?= amd64 arm64
 DEMO_DEBIAN = iproute2 iptables ethtool kmod
 GUEST_DEBIAN = qemu-system-x86 busybox-static kmod xz-utils
 TEST_CONDA = consul=1.7.3 etcd=3.4.16 kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
-TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 chromium conntrack curl frr git ipvsadm nftables procps prometheus systemd tcpdump
+TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 chromium conntrack curl frr git ipvsadm keepalived nftables procps prometheus systemd tcpdump
 TEST_MODULES = gotest.tools/gotestsum@v1.13.0
 LINT_CONDA = golangci-lint=2.12.2
 GENERATE_DEBIAN = clang-16 llvm-16 libbpf-dev linux-libc-dev git
@@ -56,6 +56,7 @@ guest-run: labrun
 # GLB and KATRAN name other balancers' XDP objects, to be measured in the same run.
 bench: export FAIRLEAD_GLB = $(abspath $(GLB))
 bench: export FAIRLEAD_KATRAN = $(abspath $(KATRAN))
+bench: TIMEOUT = 1h
 bench: test-tools labrun
 	@$(LABRUN) -timeout $(TIMEOUT) -match $(call pattern,RUN,.) -json $(call pattern,JSON,) bench $(PKG)
 

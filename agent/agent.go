@@ -24,7 +24,7 @@ const tickTime = 200 * time.Millisecond
 // than what the kernel holds if the last one could not be stored.
 const answerTime = time.Second
 
-// agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter and passStarted.
+// agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter, trust and passStarted.
 type agent struct {
 	connection
 	file string
@@ -61,6 +61,7 @@ func (a *agent) open() (err error) {
 		if a.backend, err = openBackend(a.cfg, a.log); err != nil {
 			return err
 		}
+		a.reporter.watcher = a.backend.NewWatcher(a.cfg.Grace)
 	}
 	if !slices.Contains(a.cfg.Roles, site.RoleBalancer) {
 		return nil
@@ -71,6 +72,16 @@ func (a *agent) open() (err error) {
 	a.labels = loadLabels(a.cfg.State, a.log)
 	a.announcer, err = newAnnouncer(a.cfg.BGP, a.log)
 	return err
+}
+
+// trust passes the conductor's word on to the redirector. It may be called from any goroutine.
+func (a *agent) trust(until time.Time) {
+	if a.backend == nil {
+		return
+	}
+	if err := a.backend.Trust(time.Until(until)); err != nil {
+		a.log.Debug("packets that no backend claims are dropped, and not reset", "cause", err)
+	}
 }
 
 func (a *agent) close() (err error) {

@@ -21,7 +21,7 @@ import (
 // report describes the host after a pass.
 func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 	failed := a.failedServices()
-	r := &account{snapshot: a.applied, unapplied: a.diverged, grace: a.cfg.Grace, mayAnnounce: mayAnnounce, passes: a.passes, Report: report.Report{
+	r := &account{snapshot: a.applied, unapplied: a.diverged, mayAnnounce: mayAnnounce, passes: a.passes, Report: report.Report{
 		Name: a.cfg.Name, Roles: a.cfg.Roles, Version: buildinfo.Version(), Features: report.Features(), Run: a.run, Synced: view.Synced,
 		Services: []report.Service{}, Drift: map[string]uint64{}, Drops: map[string]uint64{},
 		Diverged: errorText(errors.Join(a.diverged, unforwarded(failed))),

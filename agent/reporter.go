@@ -2,9 +2,12 @@ package agent
 
 import (
 	"context"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"fairlead/agent/internal/backend"
 	"fairlead/agent/internal/engine"
@@ -31,7 +34,6 @@ type account struct {
 	snapshot *snapshot.Snapshot
 	// unapplied says why that is not the newest.
 	unapplied   error
-	grace       time.Duration
 	mayAnnounce bool
 	passes      uint64
 	// The counters are for metrics, which have more detail than reports.
@@ -45,7 +47,10 @@ type reporter struct {
 	latest   atomic.Pointer[account]
 	changed  chan struct{}
 
-	watcher     *backend.Watcher
+	prober *prober
+	// watcher is nil on a host that is no backend.
+	watcher *backend.Watcher
+
 	cpu         backend.CPUMeter
 	usage       *site.Usage
 	usageErr    error
@@ -60,44 +65,62 @@ func (r *reporter) set(a *account) {
 func (r *reporter) run(ctx context.Context) {
 	var last *snapshot.Snapshot
 	var eagerUntil time.Time
-	for wait := heartbeat; ; {
+	var serial uint64
+	pause := heartbeat
+	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-r.changed:
-		case <-time.After(wait):
+		case <-time.After(pause):
 		}
 		a := r.latest.Load()
 		if a == nil {
 			continue
 		}
-		report := a.Report
-		if wait = heartbeat; slices.Contains(a.Roles, site.RoleBackend) && a.snapshot != nil {
-			if a.snapshot != last {
-				last, eagerUntil = a.snapshot, time.Now().Add(eagerTime)
-			}
-			r.measure(a, &report)
+		sent := a.Report
+		if a.snapshot != last {
+			last, eagerUntil = a.snapshot, time.Now().Add(eagerTime)
+		}
+		pause = heartbeat
+		if r.watcher != nil && a.snapshot != nil {
+			r.measure(a, &sent)
 			if time.Now().Before(eagerUntil) {
-				wait = tickTime
+				pause = tickTime
 			}
 		}
-		r.follower.Report(&report)
+		if reached := r.prober.reached.Load(); reached != nil {
+			sent.Reached = *reached
+		}
+		serial++
+		sent.Serial = serial
+		r.follower.Report(&sent)
 	}
 }
 
 // measure adds a backend's connections and load to a report.
 func (r *reporter) measure(a *account, report *report.Report) {
 	now := time.Now()
-	if r.watcher == nil {
-		r.watcher = backend.NewWatcher(a.grace)
-	}
 	// A list is in terms of the applied snapshot, so it cannot speak for a later one.
 	r.watcher.Settled(min(r.follower.Receipt().Settled, a.snapshot.Sequence), now)
 	if !now.Before(r.nextListing) {
-		r.usage, r.usageErr = r.watcher.Usage(a.snapshot, a.Name, now)
-		r.nextListing = now.Add(min(listingShare*time.Since(now), time.Minute))
+		cost := cpuTime(func() { r.usage, r.usageErr = r.watcher.Usage(a.snapshot, a.Name, now) })
+		r.nextListing = now.Add(min(listingShare*cost, time.Minute))
 	}
-	if report.Usage, report.Load = r.usage, r.cpu.Read(now); r.usageErr != nil {
+	report.Usage, report.Load = r.usage, r.cpu.Read(now)
+	if r.usageErr != nil {
 		report.Problems = append(slices.Clip(report.Problems), "cannot list connections, so changes wait: "+r.usageErr.Error())
 	}
+}
+
+// cpuTime returns the processor time that f takes. The clock would also count a pause of the whole process.
+func cpuTime(f func()) time.Duration {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var before, after unix.Timespec
+	// Neither fails, since every kernel has this clock.
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &before)
+	f()
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &after)
+	return time.Duration(after.Nano() - before.Nano())
 }

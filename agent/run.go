@@ -21,6 +21,7 @@ import (
 	"fairlead/internal/config"
 	"fairlead/internal/consul"
 	"fairlead/internal/statefile"
+	"fairlead/internal/wait"
 )
 
 // Options says how to run an agent.
@@ -63,6 +64,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 	a.reporter = &reporter{follower: a.follower, changed: make(chan struct{}, 1)}
+	a.reporter.prober = &prober{follower: a.follower, sources: cfg.Addresses, changed: func() { wait.Wake(a.reporter.changed) }}
 	defer func() { err = errors.Join(err, a.close()) }()
 	if err := a.open(); err != nil {
 		return err
@@ -87,8 +89,11 @@ func Run(ctx context.Context, opts Options) (err error) {
 	if cfg.Services != "" {
 		a.startConductor(ctx, group, opts.Conductor)
 	}
-	group.Go(func() error { a.follower.Run(ctx); return nil })
+	group.Go(func() error { a.follower.Run(ctx, a.trust); return nil })
 	group.Go(func() error { a.reporter.run(ctx); return nil })
+	if a.balancer != nil {
+		group.Go(func() error { a.reporter.prober.run(ctx); return nil })
+	}
 	if ctx.Err() == nil {
 		log.Info("agent is running", "name", cfg.Name, "roles", cfg.Roles)
 		if opts.Ready != nil {

@@ -100,7 +100,7 @@ func (c *conductor) report(_ context.Context, r *report.Report) (report.Receipt,
 	if news {
 		wait.Wake(c.wake)
 	}
-	receipt := report.Receipt{Settled: v.Settled}
+	receipt := v.Receipt(r)
 	if c.labels != nil {
 		receipt.Labels = c.labels(r.Name)
 	}

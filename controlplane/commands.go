@@ -2,6 +2,7 @@ package controlplane
 
 import (
 	"context"
+	"crypto/rand"
 	"net/http"
 	"slices"
 	"time"
@@ -79,6 +80,23 @@ func (c *conductor) stage(ctx context.Context, r *api.StageRequest) (result api.
 		return err
 	})
 	return result, err
+}
+
+func (c *conductor) planStage(_ context.Context, r *api.StageRequest) (api.StageResult, error) {
+	return c.current(time.Now()).Stage(r)
+}
+
+func (c *conductor) rekey(ctx context.Context, r *api.RekeyRequest) (result api.RekeyResult, err error) {
+	err = c.command(ctx, func(draft *view, _ time.Time) (err error) {
+		result, err = draft.Rekey(newKey(), r.Force)
+		return err
+	})
+	return result, err
+}
+
+func newKey() (key site.Key) {
+	_, _ = rand.Read(key[:]) // never fails
+	return key
 }
 
 func (c *conductor) addRule(ctx context.Context, r *api.AddRuleRequest) (site.Rule, error) {

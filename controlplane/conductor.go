@@ -160,18 +160,16 @@ func (c *conductor) current(now time.Time) *view {
 // decide is the only way in which the state changes.
 func (c *conductor) decide(e edit) error {
 	now, cfg, old := time.Now(), c.cfg.Load(), c.view.Load()
-	draft := c.current(now)
+	draft := new(*old)
 	draft.Site, draft.AgentTimeout, draft.decided = cfg.Site, cfg.AgentTimeout, now
 	if e.change != nil {
+		draft.Observe(c.roll(draft, now))
 		if err := e.change(draft, now); err != nil {
 			return err
 		}
 	}
-	if draft.Snapshot != old.Snapshot {
-		// An adopted snapshot has other backends to wait for.
-		draft.Observe(c.roll(draft, now))
-	}
 	c.gatherHealth(draft)
+	draft.Observe(c.roll(draft, now))
 	draft.Step(now)
 	draft.settledAtDecision = draft.Settled
 	if err := e.ctx.Err(); err != nil {

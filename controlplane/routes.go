@@ -21,6 +21,8 @@ func (c *conductor) routes() http.Handler {
 	mux.Handle(api.RouteDrain, handle(c.drain))
 	mux.Handle(api.RouteUndrain, handle(c.undrain))
 	mux.Handle(api.RouteStage, handle(c.stage))
+	mux.Handle(api.RoutePlanStage, handle(c.planStage))
+	mux.Handle(api.RouteRekey, handle(c.rekey))
 	mux.Handle(api.RouteAddRule, handle(c.addRule))
 	mux.Handle(api.RouteRemoveRule, handle(c.removeRule))
 	mux.Handle(api.RouteReport, handle(c.report))

@@ -29,7 +29,7 @@ func (c *conductor) describe(v *view, now time.Time) api.Status {
 		v.complete(&status.Services[i], &v.Snapshot.Services[i])
 	}
 	for _, a := range v.Agents {
-		a.Usage = nil
+		a.Usage, a.Reached = nil, nil
 		status.Agents = append(status.Agents, api.AgentStatus{Report: a.Report, Seen: a.Seen, Silent: a.Silent})
 	}
 	c.warnings.Range(func(matter, cause any) bool {
@@ -44,11 +44,12 @@ func (c *conductor) describe(v *view, now time.Time) api.Status {
 
 // complete adds to a service's status what the snapshot does not hold.
 func (v *view) complete(status *api.ServiceStatus, svc *snapshot.Service) {
-	status.Progress = v.Progress[svc.Name]
+	status.Progress, status.TwoSlots = v.Progress[svc.Name], v.TwoSlots(svc)
 	for i := range status.Backends {
 		b := &status.Backends[i]
 		verdict := v.Health[site.Membership{Service: svc.Name, Backend: b.Address}]
-		b.Health, b.Connections = verdict.State, v.Connections(svc.Name, &svc.Backends[i])
+		b.Health = verdict.State
+		b.Connections, _ = v.Connections(svc.Name, &svc.Backends[i])
 		if b.Health != site.Up {
 			b.Cause = verdict.Cause
 		}

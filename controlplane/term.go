@@ -100,12 +100,10 @@ func (n *candidate) serveTerm(ctx context.Context, active func()) error {
 }
 
 func (n *candidate) newTerm(cfg *config.Conductor) decide.Term {
-	t := decide.Term{
-		Origin: rand.Text()[:10], Started: time.Now(), Site: cfg.Site, Sources: slices.Collect(maps.Keys(n.sources)),
+	return decide.Term{
+		Origin: rand.Text()[:10], Started: time.Now(), Key: newKey(), Site: cfg.Site, Sources: slices.Collect(maps.Keys(n.sources)),
 		Inside: n.inside, AgentTimeout: cfg.AgentTimeout,
 	}
-	_, _ = rand.Read(t.Key[:]) // never fails
-	return t
 }
 
 func (t *term) reload() error {

@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httputil"
@@ -13,40 +14,62 @@ import (
 	"time"
 
 	"fairlead/internal/lab"
-	"fairlead/internal/snapshot"
+	"fairlead/internal/lab/guest"
+	"fairlead/internal/site"
 )
 
 const churnChanges = 50
 
-// churn makes seeded random planned changes to an adaptive service under 2,000 connections.
+// churn makes seeded random planned changes to a service whose buckets are full of long-lived connections.
 type churn struct {
 	*testSite
-	random  *rand.Rand
+	random *rand.Rand
+	base   lab.Service
+	old    *dense
+	// traffic keeps opening short connections.
 	traffic *lab.Traffic
 	// weights has the backends that are in the services file, and drained those of them that `drain` took out.
 	weights map[string]int
 	drained map[string]bool
+	// bounce moves flows between the balancers.
+	bounce func(h *lab.Host, kill bool)
 }
 
-func newChurn(t *testing.T, seed uint64, agentKeys lab.Keys, prepare func(*testSite)) *churn {
+// newChurn starts the site, which has the balancers lb1 and lb2, and fills so many buckets.
+func newChurn(s *testSite, seed uint64, base lab.Service, buckets int) *churn {
 	c := &churn{
-		testSite: newSite(t, lab.Options{AgentKeys: agentKeys}), random: rand.New(rand.NewPCG(seed, 0)),
+		testSite: s, base: base, random: rand.New(rand.NewPCG(seed, 0)),
 		weights: map[string]int{"a": 1, "b": 1, "c": 1, "d": 1}, drained: map[string]bool{},
 	}
-	c.addBalancers("lb1", "lb2")
-	c.addBackends("a", "b", "c", "d", "e", "f", "g")
-	if prepare != nil {
-		prepare(c.testSite)
-	}
+	c.bounce = c.restart
 	c.start(c.service())
-	c.traffic = c.testSite.traffic(lab.Load{Busy: 150, Idle: 1850, Interval: 500 * time.Millisecond, NewEvery: 20 * time.Millisecond})
+	c.old = s.fillBuckets(buckets)
+	c.traffic = s.traffic(lab.Load{Busy: 10, Interval: 500 * time.Millisecond, NewEvery: 50 * time.Millisecond})
 	return c
 }
 
-func (c *churn) service() lab.Service {
-	keys := adaptive()
+// churnBuckets is the size of the adaptive table, and the number of a maglev table's buckets that are filled.
+const churnBuckets = 128
+
+func churnSite(t *testing.T, agentKeys lab.Keys) *testSite {
+	s := newSite(t, lab.Options{AgentKeys: agentKeys})
+	s.addBalancers("lb1", "lb2")
+	s.addBackends("a", "b", "c", "d", "e", "f", "g")
+	return s
+}
+
+func churnService(keys lab.Keys) lab.Service {
+	if keys["table"] == "adaptive" {
+		keys["buckets"] = fmt.Sprint(churnBuckets)
+	}
 	keys["health"] = "none" // so that every change is a planned one
-	return lab.Service{Name: "web", Backends: c.backends(c.isListed), Weights: c.weights, Keys: keys}
+	return lab.Service{Name: "web", Keys: keys}
+}
+
+func (c *churn) service() lab.Service {
+	svc := c.base
+	svc.Backends, svc.Weights = c.backends(c.isListed), c.weights
+	return svc
 }
 
 func (c *churn) isListed(name string) bool { return c.weights[name] > 0 }
@@ -86,17 +109,19 @@ func (c *churn) change() string {
 		case 6:
 			kind, names = "kill", []string{c.Balancers()[c.random.IntN(2)].Name}
 		}
-		if len(names) > 0 && c.make(kind, names) {
+		if len(names) > 0 {
+			c.make(kind, names)
 			return kind + " " + strings.Join(names, ", ")
 		}
 	}
 }
 
-func (c *churn) make(kind string, names []string) bool {
+func (c *churn) make(kind string, names []string) {
 	for _, name := range names {
 		switch kind {
 		case "restart", "kill":
-			return c.bounce(c.Host(name), kind == "kill")
+			c.bounce(c.Host(name), kind == "kill")
+			return
 		case "drain", "undrain":
 			c.drained[name] = kind == "drain"
 			c.run(0, kind, name)
@@ -110,11 +135,10 @@ func (c *churn) make(kind string, names []string) bool {
 		c.must(c.WriteServices(c.service()))
 		c.run(0, "apply", c.ServicesFile())
 	}
-	return true
 }
 
-// bounce ends a balancer's agent and starts it again, as an operator would: while the other carries the traffic.
-func (c *churn) bounce(h *lab.Host, kill bool) bool {
+// restart ends a balancer's agent and starts it again, as an operator would: while the other carries the traffic.
+func (c *churn) restart(h *lab.Host, kill bool) {
 	for _, vip := range bothVIPs {
 		c.awaitRoute(vip, c.Balancers()...)
 	}
@@ -124,107 +148,110 @@ func (c *churn) bounce(h *lab.Host, kill bool) bool {
 		c.must(h.Stop(c.ctx()))
 	}
 	c.awaitRoute(lab.VIP4, slices.DeleteFunc(c.Balancers(), func(other *lab.Host) bool { return other == h })...)
-	c.traffic.Check()
+	c.old.mustWork("without " + h.Name)
 	c.must(h.Start(c.ctx()))
-	return true
 }
 
-// rest waits until the table has gone as far as it can, and returns the number of buckets that are pinned. What is
-// missing from the backends' fair shares must be no more than that.
-func (c *churn) rest() (pinned int) {
+// followTime is how long a change may take, however many old connections there are.
+const followTime = 15 * time.Second
+
+// rest waits until the balancers' tables follow the weights to within two points, and a drained backend has no bucket.
+func (c *churn) rest() {
 	c.t.Helper()
 	c.await(func() error {
-		web := c.status().Services[0]
-		if pinned = web.Pinned; web.Moving > 0 {
-			return fmt.Errorf("%d buckets are still moving", web.Moving)
-		}
-		var weights, excess float64
+		var weights float64
 		for _, h := range c.backends(c.isActive) {
 			weights += float64(c.weights[h.Name])
 		}
-		for _, b := range web.Backends {
-			fair := 0.0
+		status := c.status()
+		for _, b := range status.Services[0].Backends {
+			fair, tolerance := 0.0, 0.0
 			if c.isActive(b.Name) {
-				fair = float64(c.weights[b.Name]) / weights
+				fair, tolerance = float64(c.weights[b.Name])/weights, 0.02
 			}
-			excess += max(0, (b.Share-fair)*float64(web.Buckets)-1)
+			if math.Abs(b.Share-fair) > tolerance {
+				return fmt.Errorf("%s has %.1f%% of the buckets, and should have %.1f%%", b.Name, 100*b.Share, 100*fair)
+			}
 		}
-		if excess > float64(pinned) {
-			return fmt.Errorf("%.0f buckets are with the wrong backend, and only %d are reported pinned", excess, pinned)
-		}
-		return nil
+		return atLeast("as the settled snapshot", int(status.Settled), int(status.Snapshot.Sequence))
 	})
-	return pinned
-}
-
-// renewDisplaced replaces this share of the connections that need the second hop, and returns how many there were.
-// With two connections to a bucket, a table could hardly move unless they came to an end.
-func (c *churn) renewDisplaced(share float64) (displaced int) {
-	finder := snapshot.NewFinder(c.snapshot())
-	c.traffic.Renew(func(conn lab.ConnReport) bool {
-		to, err := finder.Find(conn.Flow)
-		if c.must(err); to.Current == conn.Backend {
-			return false
-		}
-		displaced++
-		return rand.Float64() < share // not c.random, whose sequence must not depend on timing
-	})
-	return displaced
 }
 
 // survive makes the changes, letting the table come to rest after every few, and demands that none costs a connection.
-func (c *churn) survive(restEvery int, pace time.Duration) {
-	displaced, pinned := 0, 0
-	for i := range churnChanges {
+func (c *churn) survive(changes, restEvery int, pace time.Duration) (slowest time.Duration) {
+	displaced, longest := 0, 0
+	for i := range changes {
 		what, next := c.change(), time.After(pace)
-		if (i+1)%restEvery == 0 && c.rest() > 0 {
-			pinned++
+		if began := time.Now(); (i+1)%restEvery == 0 {
+			c.rest()
+			slowest = max(slowest, time.Since(began))
+			for name := range c.sample(20) {
+				if !c.isActive(name) {
+					c.t.Errorf("after change %d (%s), %s still gets new connections", i+1, what, name)
+				}
+			}
 		}
-		if err := c.traffic.Check().Err(); err != nil {
-			c.t.Fatalf("after change %d (%s): %v", i+1, what, err)
-		}
-		displaced += c.renewDisplaced(0.4)
+		c.old.mustWork(fmt.Sprintf("after change %d (%s)", i+1, what))
+		c.old.renew()
+		displaced, longest = displaced+c.old.displaced(), max(longest, c.status().Services[0].LongestList)
 		<-next
 	}
-	// Once the connections that pin buckets are gone, every change completes.
-	c.await(func() error {
-		c.renewDisplaced(1)
-		if n := c.rest(); n > 0 {
-			return fmt.Errorf("%d buckets stay pinned", n)
-		}
-		return nil
-	})
 	report := c.traffic.Finish()
-	c.must(report.Err(), atLeast("checks of a connection over its second hop", displaced, 1000), atLeast("new connections", report.Opened, 100))
-	c.t.Logf("%d snapshots; %d of %d rests had pinned buckets; %d checks over a second hop; %d connections renewed and %d short ones",
-		c.snapshot().Sequence, pinned, churnChanges/restEvery, displaced, report.Renewed, report.Opened)
+	c.must(report.Err(), atLeast("checks of a connection on a holder", displaced, len(c.old.conns)))
+	if changes == churnChanges {
+		c.must(atLeast("holders in a bucket", longest, 2))
+	}
+	c.t.Logf("%d connections and %d short ones, %d snapshots; %d checks on a holder, lists of up to %d; the slowest change took %v",
+		len(c.old.conns), report.Opened, c.snapshot().Sequence, displaced, longest, slowest.Round(time.Millisecond))
+	return slowest
 }
 
-func TestPlannedChangesBreakNoConnection(t *testing.T) {
+func TestPlannedChangesNeitherWaitNorBreakAConnection(t *testing.T) {
 	t.Parallel()
-	newChurn(t, 1, nil, nil).survive(1, 0)
+	eachTable(t, func(t *testing.T, keys lab.Keys) {
+		c := newChurn(churnSite(t, lab.Keys{"grace": "5s"}), 1, churnService(keys), churnBuckets)
+		if slowest := c.survive(churnChanges, 1, 0); slowest > followTime {
+			t.Errorf("a change took %v", slowest)
+		}
+	})
 }
 
 func TestPlannedChangesBreakNoConnectionWithALateBalancer(t *testing.T) {
 	t.Parallel()
 	// Changes overlap here, since a table takes several delays to come to rest.
 	const delay = 2 * time.Second
-	newChurn(t, 2, nil, func(s *testSite) { s.delaySnapshots(s.Host("lb2"), delay) }).survive(10, delay/2)
+	s := churnSite(t, nil)
+	s.delaySnapshots(s.Host("lb2"), delay)
+	newChurn(s, 2, churnService(adaptive()), churnBuckets/4).survive(churnChanges, 10, delay/2)
 }
 
 func TestPlannedChangesBreakConnectionsWithoutTheSecondHop(t *testing.T) {
 	t.Parallel()
-	c := newChurn(t, 1, lab.Keys{"second_hop": "false"}, nil)
+	c := newChurn(churnSite(t, lab.Keys{"second_hop": "false"}), 1, churnService(adaptive()), churnBuckets/4)
 	for i := range churnChanges {
 		what := c.change()
 		c.rest()
-		c.ready()
-		if report := c.traffic.Check(); report.Broken > 0 {
-			t.Logf("change %d (%s) broke %d connections", i+1, what, report.Broken)
+		if broken := c.old.check(); len(broken) > 0 {
+			t.Logf("change %d (%s) broke %d connections", i+1, what, len(broken))
 			return
 		}
 	}
 	t.Error("no connection broke, so the other tests of planned changes show nothing")
+}
+
+func TestGuestPlannedChangesOnIPVSNeitherWaitNorBreakAConnection(t *testing.T) {
+	guest.Need(t)
+	s := newSite(t, emulated("10m"))
+	for _, name := range []string{"lb1", "lb2"} {
+		s.add(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBalancer}, Engines: []site.Engine{site.IPVS}})
+	}
+	s.addBackends("a", "b", "c", "d", "e")
+	svc := churnService(lab.Keys{})
+	svc.Engine = site.IPVS
+	c := newChurn(s, 1, svc, 8)
+	// The router moves every flow to the other balancer, which has no entry for it.
+	c.bounce = func(h *lab.Host, _ bool) { s.steer(h) }
+	c.survive(8, 1, 0)
 }
 
 // delaySnapshots puts a proxy between a host's agent and the conductor, which holds back each snapshot.

@@ -57,18 +57,17 @@ func TestOperatorsCommands(t *testing.T) {
 	})
 
 	step("guards refuse", func(s *testSite) {
-		rehashed := web
-		rehashed.Keys = adaptive()
-		rehashed.Keys["hash"] = "source"
-		s.must(contains("the plan", s.fairlead("plan", file(rehashed)).Stdout, "cannot be hitless"))
-		s.run(3, "apply", file(rehashed))
+		overUDP := web
+		overUDP.Protocol = site.UDP
+		s.must(contains("the plan", s.fairlead("plan", file(overUDP)).Stdout, "cannot be hitless"))
+		s.run(3, "apply", file(overUDP))
 		s.run(3, "apply", file())
 		s.run(3, "apply", file(lab.Service{Name: "web", Backends: backends[:1], Keys: adaptive()}))
 		s.run(3, "drain", "lb1")
 		s.run(1, "drain", "nobody")
 		s.run(1, "apply", s.writeFile("next.yaml", "services: [{name: web}]\n"))
 		s.run(2, "apply")
-		if now := s.snapshot(); len(now.Services) != 1 || now.Services[0].Hash != site.HashFlow || len(now.Services[0].Backends) != 3 || len(now.Overrides.Drains) > 0 {
+		if now := s.snapshot(); len(now.Services) != 1 || now.Services[0].Protocol != site.TCP || len(now.Services[0].Backends) != 3 || len(now.Overrides.Drains) > 0 {
 			s.t.Errorf("a refused command changed the site: %s", now.Reason)
 		}
 	})

@@ -18,6 +18,7 @@ import (
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 	"fairlead/quiclb"
 )
 
@@ -42,7 +43,7 @@ func (s *testSite) clientSocket(from netip.Addr, backend string) net.PacketConn 
 	current, _ := service.Columns()
 	for range 1000 {
 		socket := s.listen(s.Client, "udp", netip.AddrPortFrom(from, 0).String())
-		bucket := service.Bucket(published.Key, socket.LocalAddr().(*net.UDPAddr).AddrPort())
+		bucket := snapshot.ShapeOf(&service.Frontend, published.Key).Bucket(socket.LocalAddr().(*net.UDPAddr).AddrPort())
 		if service.Backends[current[bucket]].Name == backend {
 			return socket
 		}

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/program"
 	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
 )
 
 var buildRelease = sync.OnceValues(func() (string, error) { return program.Release(context.Background()) })
@@ -109,6 +111,11 @@ func (s *testSite) replaceUnderTraffic(order []string, load lab.Load, services .
 			})
 		}
 		s.upgrade(s.Host(name))
+		if i == 0 && name == s.Conductor.Name {
+			s.await(func() error {
+				return contains("status", s.run(0, "status").Stdout, "too old to follow lists of holders")
+			})
+		}
 		if err := traffic.Check().Err(); err != nil {
 			s.t.Fatalf("after the upgrade of %s: %v", name, err)
 		}
@@ -117,6 +124,13 @@ func (s *testSite) replaceUnderTraffic(order []string, load lab.Load, services .
 	if s.snapshot().Key != key {
 		s.t.Error("the site's hash key has changed")
 	}
+
+	s.await(func() error {
+		if slices.ContainsFunc(s.snapshot().Services, func(svc snapshot.Service) bool { return !svc.Direct }) {
+			return errors.New("a service still keeps to two slots")
+		}
+		return traffic.Check().Err()
+	})
 
 	// Today's build ends the change that began in the mixed fleet.
 	traffic.Renew(func(conn lab.ConnReport) bool { return conn.Backend == leaver.Name })

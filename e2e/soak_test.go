@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"math/rand/v2"
 	"os"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/site"
 )
 
 // soak is a site under random faults. The first balancer and the first backend are never restarted, so that a leak
@@ -42,18 +44,26 @@ var faults = []struct {
 	{"flush kernel state", (*soak).flush},
 	{"reload a bad file", (*soak).badReload},
 	{"drain and undrain", (*soak).drainAndUndrain},
+	{"cut the conductor off", (*soak).cutConductor},
+	{"fail checks falsely", (*soak).failChecks},
+	{"reuse ports", (*soak).reusePorts},
 }
 
 // TestSoak runs each fault once, and then random ones until FAIRLEAD_SOAK, a duration, has passed.
 func TestSoak(t *testing.T) {
 	t.Parallel()
+	eachTable(t, runSoak)
+}
+
+func runSoak(t *testing.T, keys lab.Keys) {
 	length, errLength := time.ParseDuration(cmp.Or(os.Getenv("FAIRLEAD_SOAK"), "0s"))
 	seed, errSeed := strconv.ParseUint(cmp.Or(os.Getenv("FAIRLEAD_SEED"), "1"), 10, 64)
 	metrics := lab.Keys{"metrics": "127.0.0.1:7471"}
 	s := &soak{testSite: newSite(t, lab.Options{AgentKeys: metrics, ConductorKeys: metrics}), r: rand.New(rand.NewPCG(seed, 0))}
 	s.must(errLength, errSeed)
 	s.balancers, s.backends = s.addBalancers("lb1", "lb2"), s.addBackends("a", "b", "c", "d")
-	s.services = []lab.Service{{Name: "web", Keys: lab.Keys{"table": "adaptive", "buckets": "4096", "health": quickHealth}}}
+	keys["health"] = quickHealth
+	s.services = []lab.Service{{Name: "web", Keys: keys}}
 	s.start(s.services...)
 	traffic := s.traffic(lab.Load{Busy: 40, Idle: 160, NewEvery: 50 * time.Millisecond, Timeout: 2 * time.Minute})
 
@@ -168,15 +178,65 @@ func (s *soak) cutBalancer() {
 func (s *soak) cutBackend() {
 	h := s.backends[len(s.backends)-1]
 	s.must(h.Cut())
+	s.awaitFailing(h)
+	s.must(h.Mend())
+}
+
+// awaitFailing is not awaitOut, since a backend stays in while too many fail, and its own agent may be out of touch.
+func (s *soak) awaitFailing(h *lab.Host) {
 	s.await(func() error {
-		for _, b := range s.status().Services[0].Backends {
-			if b.Name == h.Name && b.Share > 0 {
-				return fmt.Errorf("%s is still in the table", h.Name)
-			}
+		if b := s.backendStatus(h); b.Cause == "" || b.Health == site.Up {
+			return fmt.Errorf("%s is still %s", h.Name, b.Health)
 		}
 		return nil
 	})
-	s.must(h.Mend())
+}
+
+// cutConductor cuts it from one backend or from all, until it has drawn its conclusions.
+func (s *soak) cutConductor() {
+	if s.r.IntN(2) == 0 {
+		defer s.block("", s.backends...)()
+		s.awaitWarning("suspects itself")
+		return
+	}
+	h := s.pick(s.backends...)
+	defer s.block("", h)()
+	s.awaitFailing(h)
+}
+
+func (s *soak) failChecks() {
+	for _, i := range s.r.Perm(len(s.backends))[:2] {
+		defer s.block("80", s.backends[i])()
+		s.awaitFailing(s.backends[i])
+	}
+}
+
+// reusePorts leaves closed sockets on a backend, opens the same flows on others, and has the buckets return.
+func (s *soak) reusePorts() {
+	h := s.pick(s.backends...)
+	var flows []site.Flow
+	for len(flows) < 8 {
+		conn := s.dial(site.TCP, bothVIPs[len(flows)%2], 0)
+		if conn.Answer.Backend == h.Name {
+			// The side that closes first keeps the socket.
+			h.Server.Hangup(conn.Flow.Client)
+			_, _ = io.Copy(io.Discard, conn.Socket)
+			flows = append(flows, conn.Flow)
+		}
+		conn.Close()
+	}
+	s.drainBackend(h)
+	var conns []*lab.Conn
+	for _, flow := range flows {
+		conns = append(conns, s.redial(flow))
+	}
+	s.run(0, "undrain", h.Name)
+	s.awaitServing()
+	s.ready()
+	for _, conn := range conns {
+		s.must(conn.Exchange(s.ctx(), 64))
+		conn.Close()
+	}
 }
 
 func (s *soak) flush() {
@@ -191,7 +251,7 @@ func (s *soak) flush() {
 
 func (s *soak) badReload() {
 	good := s.ServicesYAML(s.services...)
-	bad := []string{"", good[:len(good)/2], strings.Replace(good, "adaptive", "adaptiev", 1), strings.Replace(good, "4096", "2048", 1)}
+	bad := []string{"", good[:len(good)/2], strings.Replace(good, "health", "helth", 1), "services: []"}
 	s.writeFile(filepath.Base(s.ServicesFile()), bad[s.r.IntN(len(bad))])
 	s.must(s.Conductor.Reload())
 	s.await(func() error { return contains("status", s.run(0, "status").Stdout, "refused") })

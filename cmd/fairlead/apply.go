@@ -20,7 +20,7 @@ func newApply() *cobra.Command {
 		Long: `Make a services file the site's configuration.
 
 Without --force it refuses a file that removes most of the site, leaves a service no backend, gives flows other
-buckets, renames a backend whose agent is in service, changes the tunnels' ports, or leaves a balancer out of
+buckets where not every backend can list them, renames a backend whose agent is in service, changes the tunnels' ports, or leaves a balancer out of
 tunnel.sources. Other changes that end connections, such as removing a service or a port, are applied: plan says
 beforehand what is at risk.`,
 		Args: cobra.ExactArgs(1),

@@ -9,6 +9,7 @@ import (
 
 	"fairlead/internal/api"
 	"fairlead/internal/cli/render"
+	"fairlead/internal/decide"
 	"fairlead/internal/site"
 )
 
@@ -85,7 +86,7 @@ func awaitDrain(cmd *cobra.Command, client *api.Client, request *api.DrainReques
 	case own.Overdue:
 		return statusError{exitDeadline, fmt.Errorf("the deadline passed and %s has not withdrawn its routes; 'fairlead status' may say why", result.Host)}
 	case own.Expired:
-		return statusError{exitDeadline, fmt.Errorf("the deadline passed before %s was empty, and cost %d connections", result.Host, own.Evicted)}
+		return statusError{exitDeadline, fmt.Errorf("the deadline passed before %s was empty, and cost %s", result.Host, decide.Count(own.Evicted, own.AtMost))}
 	}
 	return nil
 }

@@ -86,8 +86,8 @@ func lookupAll(finder *snapshot.Finder, input io.Reader, stdout, stderr io.Write
 		if asJSON {
 			err = printJSON(stdout, result)
 		} else if result.Error == "" {
-			_, err = fmt.Fprintf(stdout, "%s: service %s, bucket %d, current %s, previous %s\n",
-				result.Flow, result.Service, result.Bucket, cmp.Or(result.Current, "none"), cmp.Or(result.Previous, "none"))
+			_, err = fmt.Fprintf(stdout, "%s: service %s, bucket %d, current %s, previous %s%s\n",
+				result.Flow, result.Service, result.Bucket, cmp.Or(result.Current, "none"), cmp.Or(result.Previous, "none"), furtherHolders(result.Holders))
 		}
 		if err != nil {
 			return err
@@ -106,4 +106,11 @@ func lookup(finder *snapshot.Finder, text string) lookupResult {
 		result.Error = err.Error()
 	}
 	return result
+}
+
+func furtherHolders(holders []string) string {
+	if len(holders) < 2 {
+		return ""
+	}
+	return ", further holders " + strings.Join(holders[1:], ", ")
 }

@@ -53,6 +53,7 @@ func newRoot() *cobra.Command {
 		newDrain(),
 		newUndrain(),
 		newStage(),
+		newRekey(),
 		newFilter(),
 		newCapture(),
 		newCheck(),

@@ -35,7 +35,14 @@ type (
 	StageRequest = site.StageOverride
 	// StageResult answers it.
 	StageResult = decide.StageResult
+	// RekeyResult answers a RekeyRequest.
+	RekeyResult = decide.RekeyResult
 )
+
+// RekeyRequest changes the site's hash key.
+type RekeyRequest struct {
+	Force bool `json:"force,omitempty"`
+}
 
 // Progress is what a command needs to wait for a change.
 type Progress struct {
@@ -78,4 +85,14 @@ func (c *Client) Stage(ctx context.Context, r *StageRequest) (StageResult, error
 // Progress says how far the site's changes have come.
 func (c *Client) Progress(ctx context.Context) (Progress, error) {
 	return call[Progress, None](ctx, c, RouteProgress, nil)
+}
+
+// PlanStage says what Stage would do.
+func (c *Client) PlanStage(ctx context.Context, r *StageRequest) (StageResult, error) {
+	return call[StageResult](ctx, c, RoutePlanStage, r)
+}
+
+// Rekey starts to change the site's hash key.
+func (c *Client) Rekey(ctx context.Context, force bool) (RekeyResult, error) {
+	return call[RekeyResult](ctx, c, RouteRekey, &RekeyRequest{force})
 }

@@ -31,10 +31,20 @@ type ServiceStatus struct {
 	site.Frontend
 	decide.Progress
 	// Phase is that of a maglev table's change in progress.
-	Phase       snapshot.Phase  `json:"phase,omitempty"`
-	Dark        bool            `json:"dark,omitempty"`
-	Overwhelmed bool            `json:"overwhelmed,omitempty"`
-	Backends    []BackendStatus `json:"backends"`
+	Phase       snapshot.Phase `json:"phase,omitempty"`
+	Dark        bool           `json:"dark,omitempty"`
+	Overwhelmed bool           `json:"overwhelmed,omitempty"`
+	// TwoSlots says why its buckets have room for only one holder, if that is so.
+	TwoSlots string `json:"two_slots,omitempty"`
+	// LongestList is the most holders that a bucket has.
+	LongestList int `json:"longest_list"`
+	// OldTable says that the table from before a change of shape still leads to connections.
+	OldTable bool `json:"old_table,omitempty"`
+	// Strays counts the flows that backends hold and that neither table leads to, as after another balancer.
+	Strays int `json:"strays,omitempty"`
+	// Learning says that more of those are expected, so that a packet which nobody claims is dropped and not reset.
+	Learning bool            `json:"learning,omitempty"`
+	Backends []BackendStatus `json:"backends"`
 }
 
 // BackendStatus describes a backend of one service.
@@ -43,8 +53,10 @@ type BackendStatus struct {
 	Address netip.Addr   `json:"address"`
 	Weight  uint32       `json:"weight"`
 	State   BackendState `json:"state"`
-	// Share is the fraction of buckets in which the backend is current, and Previous that in which it is previous.
+	// Share is the fraction of buckets in which the backend is current, Holder that in which it is a holder,
+	// and Previous that in which it is the first holder.
 	Share    float64 `json:"share"`
+	Holder   float64 `json:"holder"`
 	Previous float64 `json:"previous"`
 	// Health is empty without a verdict. Cause says why the checks fail.
 	Health site.HealthState `json:"health,omitempty"`

@@ -11,17 +11,19 @@ const (
 
 // The routes, as patterns for http.ServeMux.
 const (
-	RoutePage     = "GET /{$}"
-	RouteStatus   = "GET /v1/status"
-	RouteSnapshot = "GET /v1/snapshot"
-	RouteOffer    = "POST /v1/offer"
-	RouteReport   = "POST /v1/report"
-	RouteProgress = "GET /v1/progress"
-	RoutePlan     = "POST /v1/plan"
-	RouteApply    = "POST /v1/apply"
-	RouteDrain    = "POST /v1/drain"
-	RouteUndrain  = "POST /v1/undrain"
-	RouteStage    = "POST /v1/stage"
+	RoutePage      = "GET /{$}"
+	RouteStatus    = "GET /v1/status"
+	RouteSnapshot  = "GET /v1/snapshot"
+	RouteOffer     = "POST /v1/offer"
+	RouteReport    = "POST /v1/report"
+	RouteProgress  = "GET /v1/progress"
+	RoutePlan      = "POST /v1/plan"
+	RouteApply     = "POST /v1/apply"
+	RouteDrain     = "POST /v1/drain"
+	RouteUndrain   = "POST /v1/undrain"
+	RouteStage     = "POST /v1/stage"
+	RoutePlanStage = "POST /v1/stage/plan"
+	RouteRekey     = "POST /v1/rekey"
 )
 
 // Limits on what is read from the other side.
@@ -34,4 +36,4 @@ const (
 type None struct{}
 
 // commandRoutes are those by which an operator changes the site.
-var commandRoutes = []string{RouteApply, RouteDrain, RouteUndrain, RouteStage, RouteAddRule, RouteRemoveRule}
+var commandRoutes = []string{RouteApply, RouteDrain, RouteUndrain, RouteStage, RouteRekey, RouteAddRule, RouteRemoveRule}

@@ -8,22 +8,22 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-// mover moves the buckets of an adaptive table towards the backends' quotas.
-type mover struct {
+// balance moves the buckets of an adaptive table towards the backends' quotas.
+type balance struct {
 	*step
-	slots
 	takes []bool
-	// excess is each backend's buckets less its quota, counting those in promised as moved.
+	// excess is each backend's buckets less its quota, counting those in coming as moved.
 	excess []int
-	// promised marks the buckets that have moved in this step, or will as soon as they are settled.
-	promised []bool
+	// coming has the backend that each bucket has got in this step, or gets as soon as it is settled.
+	coming []uint16
 	// short holds the backends that may still be below their quota, in the order in which they get a bucket.
 	short []uint16
 }
 
 func (s *step) adaptive() {
-	m := mover{step: s, slots: s.carrySlots(), takes: s.takers(), promised: make([]bool, s.svc.Buckets)}
-	m.excess = count(m.Current, len(s.svc.Backends))
+	t := s.editTable()
+	m := balance{step: s, takes: s.takers(), coming: slices.Repeat([]uint16{none}, len(t.Current))}
+	m.excess = count(len(s.svc.Backends), t.Current)
 	s.followLoad(m.takes, m.excess)
 	for i, quota := range quotas(s.svc.Backends, m.takes, s.svc.Buckets) {
 		m.excess[i] -= quota
@@ -31,30 +31,29 @@ func (s *step) adaptive() {
 			m.short = append(m.short, uint16(i))
 		}
 	}
-	if s.old != nil {
-		s.svc.Change = s.old.Change
-	}
 
 	m.replaceFailed()
-	m.evict()
-	if s.secondHop() {
-		m.swap()
-		m.clear()
-		m.prepare()
-	} else {
+	if !s.secondHop() {
 		m.moveAtOnce()
+		return
 	}
-	m.finishDrains()
-	s.svc.Slots = m.Slots
+	m.giveBack()
+	s.prune(m.coming)
+	m.lengthen()
 }
 
-func (m *mover) backend(i uint16) *snapshot.Backend { return &m.svc.Backends[i] }
+// receives reports whether a backend can be given a bucket. One whose agent has fallen behind cannot: it would not know
+// the bucket's holders.
+func (m *balance) receives(backend uint16) bool {
+	return m.takes[backend] && (!m.evidence[backend].Stale || m.svc.ListsSince == 0)
+}
 
-// neediest returns the next backend that is below its quota, taking them in turn, or none.
-func (m *mover) neediest() uint16 {
+// neediest returns the next backend that is below its quota and can receive, taking them in turn, or none.
+func (m *balance) neediest() uint16 {
 	for len(m.short) > 0 {
 		next := m.short[0]
-		if m.short = m.short[1:]; m.excess[next] < 0 {
+		m.short = m.short[1:]
+		if m.excess[next] < 0 && m.receives(next) {
 			m.short = append(m.short, next)
 			return next
 		}
@@ -62,171 +61,178 @@ func (m *mover) neediest() uint16 {
 	return none
 }
 
+// replacement returns a backend for a bucket that must move, also where only those that cannot receive are short.
+func (m *balance) replacement() uint16 {
+	best := m.neediest()
+	if best != none {
+		return best
+	}
+	for i, takes := range m.takes {
+		switch other := uint16(i); {
+		case !takes:
+		case best == none, m.receives(other) && !m.receives(best), m.receives(other) == m.receives(best) && m.excess[other] < m.excess[best]:
+			best = other
+		}
+	}
+	return best
+}
+
 // promise counts a bucket as moved.
-func (m *mover) promise(bucket int, to uint16) {
-	if from := m.Current[bucket]; from != none {
+func (m *balance) promise(bucket int, to uint16) {
+	if from := m.table.Current[bucket]; from != none {
 		m.excess[from]--
 	}
 	if to != none {
 		m.excess[to]++
 	}
-	m.promised[bucket] = true
+	m.coming[bucket] = to
 }
 
-// move makes a backend current now.
-func (m *mover) move(bucket int, current, previous uint16) {
-	m.promise(bucket, current)
-	m.set(bucket, current, previous, m.sequence)
+func (m *balance) move(bucket int, to uint16) {
+	m.promise(bucket, to)
+	m.swap(bucket, to)
 }
 
-// replaceFailed gives every bucket a healthy current backend, without waiting and without evicting a live one.
-func (m *mover) replaceFailed() {
-	for bucket := range m.promised {
-		current, previous := m.Current[bucket], m.Previous[bucket]
-		// A UDP packet would visit a dead previous backend first. TCP loses nothing there, and gains if the verdict is wrong.
-		udp := m.svc.Protocol == site.UDP
-		if udp && previous != none && m.backend(previous).Down {
-			m.vacate(bucket)
-			previous = none
+// holderThat returns the first of a bucket's holders that meets a condition, or none.
+func (m *balance) holderThat(bucket int, meets func(uint16) bool) uint16 {
+	for _, h := range m.table.holders(bucket) {
+		if meets(h) {
+			return h
 		}
-		if current != none && !m.backend(current).Down {
-			continue
+	}
+	return none
+}
+
+func (m *balance) occupancyOf(holder uint16, bucket int) occupancy {
+	return m.occupancy(holder, m.evidence[holder].own, bucket, m.table.Changed[bucket])
+}
+
+// replaceFailed gives every bucket a healthy current backend, without waiting and without evicting a live one. It does
+// the same where a drain has had its time and its backend cannot be moved out in the usual way.
+func (m *balance) replaceFailed() {
+	t, anyTaker := m.table, slices.Contains(m.takes, true)
+	for bucket, current := range t.Current {
+		if current != none && !m.svc.Backends[current].Down {
+			if !m.expired(&m.svc.Backends[current]) {
+				continue
+			}
+			stuck := len(t.holders(bucket)) >= m.room(plannedHolders) && m.holderThat(bucket, m.receives) == none
+			if anyTaker && !stuck {
+				continue
+			}
 		}
-		failed := current
-		if udp {
-			failed = none
+		next := m.holderThat(bucket, func(h uint16) bool { return m.receives(h) && m.excess[h] < 0 })
+		if next == none && (!anyTaker || len(t.holders(bucket)) >= m.room(snapshot.MaxHolders)) {
+			next = m.holderThat(bucket, func(h uint16) bool {
+				b := &m.svc.Backends[h]
+				return !b.Down && !m.expired(b) && (m.takes[h] || m.occupancyOf(h, bucket) != empty)
+			})
 		}
-		if previous != none && !m.backend(previous).Down && (m.takes[previous] || !m.vacant(bucket)) {
-			m.move(bucket, previous, failed)
-		} else if next := m.neediest(); next != current {
-			m.move(bucket, next, failed)
+		if next == none {
+			next = m.replacement()
+		}
+		if next != none && current != none && m.unaware(int(next)) {
+			next = m.leastBusyAware(next)
+		}
+		if next != current {
+			m.move(bucket, next)
 		}
 	}
 }
 
-// vacant reports whether the bucket's previous slot is known to hold no connection.
-func (m *mover) vacant(bucket int) bool { return m.previousOccupancy(bucket) == empty }
-
-func (m *mover) previousOccupancy(bucket int) occupancy {
-	if m.Previous[bucket] == none {
-		return empty
-	}
-	return m.occupancy(int(m.Previous[bucket]), bucket, m.Changed[bucket])
-}
-
-// evict takes backends whose deadline has passed out of the previous slots, and unpins the buckets where they are
-// current. From there the usual steps take them out, so that other backends' connections are safe.
-func (m *mover) evict() {
-	if !slices.ContainsFunc(m.svc.Backends, func(b snapshot.Backend) bool { return m.expired(&b) }) {
-		return
-	}
-	anyTaker := slices.Contains(m.takes, true)
-	for bucket := range m.promised {
-		if previous := m.Previous[bucket]; previous != none && m.expired(m.backend(previous)) {
-			m.charge(previous, bucket)
-			m.vacate(bucket)
-		}
-		current, previous := m.Current[bucket], m.Previous[bucket]
-		switch {
-		case current == none || !m.expired(m.backend(current)):
-		case previous != none && m.backend(previous).Down:
-			m.vacate(bucket)
-		case !anyTaker || (previous != none && !m.takes[previous] && !m.vacant(bucket) && m.settled(m.Changed[bucket])):
-			m.charge(current, bucket)
-			m.move(bucket, previous, none)
+// leastBusyAware returns the backend to use in place of an unaware one, or that one if there is no other.
+func (m *balance) leastBusyAware(unaware uint16) uint16 {
+	best := unaware
+	for i := range m.takes {
+		if m.receives(uint16(i)) && !m.unaware(i) && (best == unaware || m.excess[i] < m.excess[best]) {
+			best = uint16(i)
 		}
 	}
+	return best
 }
 
-// charge notes what evicting a backend from a bucket costs.
-func (m *mover) charge(backend uint16, bucket int) {
-	drain, cost := &m.backend(backend).Drain, uint64(m.witnesses[backend].buckets[bucket])
-	drain.Evicted += cost
-	if known := m.occupancy(int(backend), bucket, m.Changed[bucket]); cost > 0 || known == occupied || known == awaited {
-		drain.Expired = true
-	}
-}
-
-// swap moves the buckets whose previous backend can simply become current. A balancer that lags then still reaches
-// both backends, provided that it has the snapshot which put them there.
-func (m *mover) swap() {
-	// Backends that must lose every bucket choose first, and take any healthy partner.
+// giveBack moves buckets to their own holders, which lengthens no list.
+func (m *balance) giveBack() {
+	t := m.table
+	// Backends that must lose every bucket choose first.
 	for _, leaving := range []bool{true, false} {
-		for bucket := range m.promised {
-			current, previous := m.Current[bucket], m.Previous[bucket]
-			if previous == none || current == none || m.promised[bucket] || !m.takes[previous] || m.takes[current] == leaving {
+		for bucket := range m.coming {
+			current := t.Current[bucket]
+			if t.Previous[bucket] == none || current == none || m.coming[bucket] != none || m.takes[current] == leaving || m.excess[current] <= 0 {
 				continue
 			}
-			if !leaving && (m.excess[current] <= 0 || m.excess[previous] >= 0) {
-				continue
+			next := m.holderThat(bucket, func(h uint16) bool { return m.receives(h) && m.excess[h] < 0 })
+			if next == none && leaving && (len(t.holders(bucket)) >= m.room(plannedHolders) || m.neediest() == none) {
+				next = m.holderThat(bucket, m.receives)
 			}
-			if !m.settled(m.Changed[bucket]) {
-				m.promise(bucket, previous)
+			switch {
+			case next == none:
+			case !m.prepared(bucket, next):
+				m.promise(bucket, next)
 				m.progress.Moving++
-				continue
-			}
-			m.move(bucket, previous, current)
-			if m.svc.Hash == site.HashSession {
-				m.svc.Change = snapshot.Change{Phase: snapshot.Swapped, Sequence: m.sequence, Since: m.now}
+			default:
+				m.move(bucket, next)
+				if m.svc.Hash == site.HashSession {
+					m.svc.Change = snapshot.Change{Phase: snapshot.Swapped, Sequence: m.sequence, Since: m.now}
+				}
 			}
 		}
 	}
 }
 
-// clear empties the previous slots that hold nothing and would do harm. Others stay, to make a later swap free.
-func (m *mover) clear() {
-	sessionsOver := m.svc.Hash == site.HashSession && m.now.Sub(m.svc.Change.Since) >= m.drainDeadline()
-	for bucket := range m.promised {
-		previous := m.Previous[bucket]
-		if previous == none || m.promised[bucket] || (m.takes[previous] && m.svc.Protocol == site.TCP) {
-			continue
-		}
-		known := m.previousOccupancy(bucket)
-		// A stock backend would keep every UDP flow that visits it.
-		stuck := m.svc.Protocol == site.UDP && !m.witnesses[previous].agent
-		if known == empty || (known == unseen && (stuck || (sessionsOver && m.takes[previous]))) {
-			m.vacate(bucket)
-		}
-	}
+// candidate is a bucket that could get another holder. Those with the lowest values go first.
+type candidate struct {
+	// risk is 0 unless the list is full and a holder of unknown use must make way: the longer unchanged, the better.
+	risk    uint64
+	holders int
+	// connections are those of the current backend, which will take a further hop.
+	connections uint32
+	bucket      int
 }
 
-// prepare puts backends that are short of buckets into previous slots, for a later swap.
-func (m *mover) prepare() {
-	type candidate struct {
-		bucket int
-		// The lowest go first: a bucket of unknown use is a last resort, the longer unchanged the better. Of the rest,
-		// the fewer connections one has, the fewer take a second hop.
-		risk        uint64
-		connections uint32
-	}
+// lengthen prepares the backends that are short of buckets in the shortest lists.
+func (m *balance) lengthen() {
+	t := m.table
 	var candidates []candidate
 	waiting := make([]int, len(m.excess))
-	for bucket, current := range m.Current {
-		if current == none || m.promised[bucket] || m.excess[current] <= 0 {
+	for bucket, current := range t.Current {
+		if current == none || m.coming[bucket] != none || m.excess[current] <= 0 {
 			continue
 		}
-		c := candidate{bucket: bucket, connections: m.witnesses[current].buckets[bucket]}
-		switch known := m.previousOccupancy(bucket); {
-		case known == awaited:
-			waiting[current]++
-		case known == unseen && !draining(m.backend(m.Previous[bucket])):
-			c.risk = 1 + m.Changed[bucket]
+		c := candidate{holders: len(t.holders(bucket)), connections: m.evidence[current].own[bucket], bucket: bucket}
+		switch {
+		case c.holders < m.room(plannedHolders):
 			candidates = append(candidates, c)
-		case known == empty:
+		case m.holderThat(bucket, func(h uint16) bool { return m.occupancyOf(h, bucket) == awaited }) != none:
+			waiting[current]++
+		case c.holders == 1 && m.occupancyOf(t.Previous[bucket], bucket) == unseen && !draining(&m.svc.Backends[t.Previous[bucket]]):
+			c.risk = 1 + t.Changed[bucket]
 			candidates = append(candidates, c)
 		}
 	}
 	slices.SortFunc(candidates, func(a, b candidate) int {
-		return cmp.Or(cmp.Compare(a.risk, b.risk), cmp.Compare(a.connections, b.connections), cmp.Compare(a.bucket, b.bucket))
+		return cmp.Or(cmp.Compare(a.risk, b.risk), cmp.Compare(a.holders, b.holders), cmp.Compare(a.connections, b.connections), cmp.Compare(a.bucket, b.bucket))
 	})
 	for _, c := range candidates {
-		if current := m.Current[c.bucket]; m.excess[current] > 0 {
-			if next := m.neediest(); next != none {
-				m.promise(c.bucket, next)
-				m.set(c.bucket, current, next, m.sequence)
-				m.progress.Moving++
-			}
+		current := t.Current[c.bucket]
+		if m.excess[current] <= 0 {
+			continue
 		}
+		next := m.neediest()
+		if next == none && !m.takes[current] {
+			next = m.replacement()
+		}
+		if next == none || !m.receives(next) {
+			continue
+		}
+		if c.risk > 0 {
+			t.setHolders(c.bucket, nil)
+		}
+		if !slices.Contains(t.holders(c.bucket), next) {
+			m.prepare(c.bucket, next)
+		}
+		m.promise(c.bucket, next)
+		m.progress.Moving++
 	}
 	for i, excess := range m.excess {
 		if excess > 0 {
@@ -236,33 +242,20 @@ func (m *mover) prepare() {
 	}
 }
 
-// moveAtOnce reaches the quotas in one step, for a service that has no use for previous slots.
-func (m *mover) moveAtOnce() {
-	for bucket := range m.promised {
-		if m.Previous[bucket] != none {
-			m.vacate(bucket)
-		}
-		if current := m.Current[bucket]; current != none && m.excess[current] > 0 {
+// moveAtOnce reaches the quotas in one step, for a service that has no use for holders.
+func (m *balance) moveAtOnce() {
+	t := m.table
+	for bucket := range m.coming {
+		if current := t.Current[bucket]; current != none && m.excess[current] > 0 {
 			if next := m.neediest(); next != none {
-				m.move(bucket, next, none)
+				m.promise(bucket, next)
+				t.set(bucket, next, nil, m.sequence)
 			} else {
 				m.progress.Pinned++
 			}
 		}
-	}
-}
-
-func (m *mover) finishDrains() {
-	if !slices.ContainsFunc(m.svc.Backends, func(b snapshot.Backend) bool { return draining(&b) }) {
-		return
-	}
-	current, previous := count(m.Current, len(m.excess)), count(m.Previous, len(m.excess))
-	for i := range m.svc.Backends {
-		b := &m.svc.Backends[i]
-		// QUIC connections name their backend, and need no bucket to reach it.
-		named := m.svc.Hash == site.HashQUIC && !b.Down && !m.expired(b)
-		if draining(b) && current[i]+previous[i] == 0 && !named {
-			m.finishDrain(b)
+		if t.Previous[bucket] != none {
+			t.setHolders(bucket, nil)
 		}
 	}
 }

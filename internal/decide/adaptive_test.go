@@ -27,8 +27,8 @@ func TestBalancingSwapsBeforeItReplaces(t *testing.T) {
 	w.wantBuckets("a- a- ba b-")
 }
 
-func TestOnlyAnEmptySlotIsReplaced(t *testing.T) {
-	w := newTable(t, "ab", "ab ab ba ba")
+func TestOfTwoSlotsOnlyAnEmptyOneIsReplaced(t *testing.T) {
+	w := newTable(t, "ab", "ab ab ba ba").twoSlots()
 	w.add('c')
 	w.report("a", 2, 3)
 	w.report("b", 0, 1)
@@ -76,8 +76,8 @@ func TestWithoutReportsTheLeastRecentlyChangedBucketIsTaken(t *testing.T) {
 	w.wantBuckets("ab ab ba bc")
 }
 
-func TestTwoDrainingBackendsPinABucketUntilADeadline(t *testing.T) {
-	w := newTable(t, "abc", "ab c-")
+func TestTwoDrainingBackendsPinTwoSlotsUntilADeadline(t *testing.T) {
+	w := newTable(t, "abc", "ab c-").twoSlots()
 	w.drain("a", time.Hour)
 	w.drain("b", time.Minute)
 	w.report("a", 0)
@@ -96,7 +96,7 @@ func TestTwoDrainingBackendsPinABucketUntilADeadline(t *testing.T) {
 }
 
 func TestDeadlineOfTheCurrentBackendSparesThePrevious(t *testing.T) {
-	w := newTable(t, "abc", "ab c-")
+	w := newTable(t, "abc", "ab c-").twoSlots()
 	w.drain("a", time.Minute)
 	w.drain("b", time.Hour)
 	w.report("a", 0)
@@ -116,7 +116,7 @@ func TestFailureDoesNotWait(t *testing.T) {
 		"UDP leaves both slots":        {before: "ab ca", after: "b- c-", edits: []func(*site.Service){udp(site.Connected)}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newTable(t, "abc", c.before, c.edits...)
+			w := newTable(t, "abc", c.before, c.edits...).twoSlots()
 			w.in.Settled = 0
 			w.judge(site.Dead, "a")
 			w.decide()
@@ -126,7 +126,7 @@ func TestFailureDoesNotWait(t *testing.T) {
 }
 
 func TestFailureNeverEvictsALiveBackend(t *testing.T) {
-	w := newTable(t, "abc", "ab c-")
+	w := newTable(t, "abc", "ab c-").twoSlots()
 	w.drain("b", time.Hour)
 	w.report("b", 0)
 	w.judge(site.Dead, "a")

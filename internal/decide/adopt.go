@@ -99,7 +99,9 @@ func (s *State) Adopt(offered *snapshot.Snapshot, now time.Time) (newIntent bool
 	}
 	base := *s.Snapshot
 	sequence := max(base.Sequence, offered.Sequence) + 1
-	if s.owns(offered, now) && now.Sub(s.Started) < adoptionTime {
+	// After the first adoption, a newer snapshot is taken only while no redirector resets what it cannot find.
+	inTime := now.Sub(s.Started) < adoptionTime && (s.adopted.IsZero() || now.Sub(s.adopted) <= s.AgentTimeout)
+	if s.owns(offered, now) && inTime {
 		newIntent = !s.edited
 		if err := s.adoptIntent(offered, now); err != nil {
 			return false, err

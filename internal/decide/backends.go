@@ -57,10 +57,10 @@ func (s *step) listBackends(aliases map[netip.Addr]netip.Addr) {
 	}
 	slices.SortFunc(list, byAddress)
 
-	s.svc.Backends, s.was, s.witnesses = list, make([]*snapshot.Backend, len(list)), make([]witness, len(list))
+	s.svc.Backends, s.was, s.evidence = list, make([]*snapshot.Backend, len(list)), make([]evidence, len(list))
 	for i := range list {
 		b := &list[i]
-		b.Alias, s.witnesses[i] = aliases[b.Address], s.in.witness(s.svc.Name, b)
+		b.Alias, s.evidence[i] = aliases[b.Address], s.in.evidence(s.svc.Name, b)
 		if j := find(before, b.Address); j >= 0 {
 			s.was[i] = &before[j]
 			b.Factor, b.Listed = before[j].Factor, before[j].Listed
@@ -130,7 +130,12 @@ func (s *step) expired(b *snapshot.Backend) bool {
 	return draining(b) && !s.now.Before(b.Drain.Deadline)
 }
 
-func (s *step) finishDrain(b *snapshot.Backend) { b.Drain.Done, b.Drain.Sequence = true, s.sequence }
+// unaware reports whether a backend's agent has yet to learn that it is in the service, and so would drop its packets.
+// Planned changes wait for that anyway, but a failure waits for nothing.
+func (s *step) unaware(backend int) bool {
+	e := &s.evidence[backend]
+	return s.svc.ListsSince > 0 && e.agent && e.Applied < s.svc.Backends[backend].Listed
+}
 
 // takers says which backends should get new connections.
 func (s *step) takers() []bool {

@@ -40,9 +40,13 @@ func WorstOf(sets ...map[site.Membership]site.Verdict) map[site.Membership]site.
 	worst := map[site.Membership]site.Verdict{}
 	for _, verdicts := range sets {
 		for m, verdict := range verdicts {
-			if slices.Index(rank, verdict.State) > slices.Index(rank, worst[m].State) {
-				worst[m] = verdict
+			kept := worst[m]
+			suspect := kept.Suspect || verdict.Suspect
+			if slices.Index(rank, verdict.State) > slices.Index(rank, kept.State) {
+				kept = verdict
 			}
+			kept.Suspect = suspect
+			worst[m] = kept
 		}
 	}
 	return worst

@@ -1,12 +1,14 @@
 package decide
 
 import (
+	"cmp"
 	"fmt"
 	"reflect"
 	"slices"
 	"strings"
 
 	"fairlead/internal/envelope"
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -34,7 +36,9 @@ func describe(prev, next *snapshot.Snapshot) (changes []string) {
 	note(sameList(prev.Overrides.Stages, next.Overrides.Stages), "stage overrides changed")
 	note(sameList(prev.Filter, next.Filter) && sameList(prev.Overrides.Rules, next.Overrides.Rules), "filter changed")
 	note(prev.Tunnel.Ports == next.Tunnel.Ports && slices.Equal(prev.Tunnel.Sources, next.Tunnel.Sources) &&
-		slices.Equal(prev.Probers, next.Probers) && prev.Key == next.Key, "tunnel settings set")
+		slices.Equal(prev.Probers, next.Probers), "tunnel settings set")
+	note(prev.NextKey == next.NextKey || next.NextKey == site.Key{}, "next key prepared")
+	note(prev.Key == next.Key || prev.Sequence == 0, "key changed")
 	note(prev.Site == next.Site || prev.Sequence == 0, "site named "+next.Site)
 	return changes
 }
@@ -57,16 +61,27 @@ func describeService(old, svc *snapshot.Service) []string {
 	note(old.Dark && !svc.Dark, "a backend is healthy again")
 	note(svc.Overwhelmed && !old.Overwhelmed, "too many backends fail to take them out")
 	note(old.Overwhelmed && !svc.Overwhelmed, "overload is over")
+	note(old.ListsSince == 0 && svc.ListsSince > 0, "lists of holders")
+	note(old.ListsSince > 0 && svc.ListsSince == 0, "two slots")
+	note(old.Direct != svc.Direct && old.ListsSince > 0, "balancers follow the change of slots")
+	note(svc.Other != nil && svc.Other.Coming && (old.Other == nil || old.Other.Since != svc.Other.Since), "next table prepared")
+	note(old.Other != nil && svc.Other == nil, "other table dropped")
+	note(old.StraysAt != svc.StraysAt, "connections that no table leads to have changed")
+	note(old.Learning() && !svc.Learning() && old.Stage == svc.Stage, "every holder is known")
 
 	switch {
+	case reshaped(&old.Frontend, &svc.Frontend) != "":
+		changes = append(changes, "new table")
 	case !old.Slots.Equal(svc.Slots):
 		changes = append(changes, describeSlots(old, svc))
 	case old.Change != svc.Change && svc.Change.Phase != "":
 		changes = append(changes, "change "+string(svc.Change.Phase))
 	case old.Change != svc.Change:
 		changes = append(changes, "change ended")
+	case !slices.Equal(old.Current, svc.Current) || !slices.Equal(old.Previous, svc.Previous):
+		changes = append(changes, "table changed")
 	default:
-		note(!slices.Equal(old.Current, svc.Current) || !slices.Equal(old.Previous, svc.Previous), "table changed")
+		note(!old.Lists.Equal(svc.Lists) || (old.Other != nil && svc.Other != nil && !old.Other.Slots.Equal(svc.Other.Slots)), "holders emptied")
 	}
 	return changes
 }
@@ -85,13 +100,15 @@ func describeBackends(old, list []snapshot.Backend) (changes []string) {
 		case was.Down && !b.Down:
 			changes = append(changes, b.Name+" is in")
 		case b.Drain.Done && !was.Drain.Done && b.Drain.Expired:
-			changes = append(changes, fmt.Sprintf("%s evicted at its deadline, costing %d connections", b.Name, b.Drain.Evicted))
+			changes = append(changes, fmt.Sprintf("%s evicted at its deadline, costing %s", b.Name, Count(b.Drain.Evicted, b.Drain.AtMost)))
 		case b.Drain.Done && !was.Drain.Done:
 			changes = append(changes, b.Name+" is drained")
 		case b.Weight == 0 && was.Weight > 0:
 			changes = append(changes, b.Name+" is draining")
 		case b.Weight != was.Weight:
 			changes = append(changes, fmt.Sprintf("%s has weight %d", b.Name, b.Weight))
+		case b.Doubtful() != was.Doubtful():
+			changes = append(changes, b.Name+" is "+string(cmp.Or(b.Agent, "stock")))
 		case b.Factor != was.Factor:
 			shifted = true
 		}
@@ -108,9 +125,6 @@ func describeBackends(old, list []snapshot.Backend) (changes []string) {
 }
 
 func describeSlots(old, svc *snapshot.Service) string {
-	if reshaped(&old.Frontend, &svc.Frontend) != "" {
-		return "new table"
-	}
 	var moved, prepared int
 	for bucket, changed := range svc.Slots.Changed {
 		switch {
@@ -127,7 +141,7 @@ func describeSlots(old, svc *snapshot.Service) string {
 	case prepared > 0:
 		return fmt.Sprintf("%d buckets prepared", prepared)
 	}
-	return "slots emptied"
+	return "holders emptied"
 }
 
 func summarize(changes []string) string {
@@ -136,4 +150,12 @@ func summarize(changes []string) string {
 		changes = append(changes[:most:most], "and more")
 	}
 	return strings.Join(changes, ", ")
+}
+
+// Count writes a number of connections, and says so if it is only a bound.
+func Count(connections uint64, atMost bool) string {
+	if atMost {
+		return fmt.Sprintf("at most %d connections", connections)
+	}
+	return fmt.Sprintf("%d connections", connections)
 }

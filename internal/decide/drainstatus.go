@@ -28,6 +28,8 @@ type DrainStatus struct {
 	// Expired says that a deadline cut the drain short, and Evicted how many connections that cost.
 	Expired bool   `json:"expired,omitempty"`
 	Evicted uint64 `json:"evicted,omitempty"`
+	// AtMost says that Connections or Evicted is only a bound.
+	AtMost bool `json:"at_most,omitempty"`
 }
 
 // withdrawalTime is ample for a working balancer to withdraw its routes, however short a drain's deadline.
@@ -67,8 +69,10 @@ func (s *State) backendDrain(d *site.Drain) DrainStatus {
 		svc := &s.Snapshot.Services[i]
 		for _, b := range covered(svc, d) {
 			status.Expired, status.Evicted = status.Expired || b.Drain.Expired, status.Evicted+b.Drain.Evicted
+			status.AtMost = status.AtMost || b.Drain.AtMost
 			if !b.Drain.Done {
-				status.Connections += s.Connections(svc.Name, b)
+				n, atMost := s.Connections(svc.Name, b)
+				status.Connections, status.AtMost = status.Connections+n, status.AtMost || atMost
 				if isCurrent(svc, b) {
 					status.Pinned += s.Progress[svc.Name].Pinned
 				}
@@ -94,8 +98,8 @@ func (s *State) obstacle(svc *snapshot.Service, b *snapshot.Backend) string {
 	switch {
 	case !slices.ContainsFunc(svc.Backends, func(other snapshot.Backend) bool { return other.Weight > 0 }):
 		return fmt.Sprintf("%s has no other backend, so it serves %s", svc.Name, until)
-	case s.Progress[svc.Name].Held && isCurrent(svc, b):
-		return fmt.Sprintf("it still takes new connections of %s, whose last change has yet to empty", svc.Name)
+	case s.Progress[svc.Name].Held && s.Progress[svc.Name].Pinned > 0 && isCurrent(svc, b):
+		return fmt.Sprintf("it still takes new connections of %s, since %s", svc.Name, s.Progress[svc.Name].Waiting)
 	case svc.UDP == site.Datagram || b.Down:
 	case svc.Hash == site.HashQUIC || (secondHop && svc.Hash == site.HashSession) || (secondHop && !agent && svc.Table == site.Adaptive && svc.Protocol == site.TCP):
 		return fmt.Sprintf("nothing shows its flows of %s, so it stays %s", svc.Name, until)

@@ -3,6 +3,7 @@ package decide
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -24,6 +25,18 @@ type Fleet struct {
 	Entries map[site.Membership]uint64
 	// OnXDP has the services that some balancer runs on XDP although they name IPVS.
 	OnXDP map[string]bool
+	// OlderBalancers names those that cannot follow lists of holders.
+	OlderBalancers []string
+	// Incomplete says that the roster was lost a moment ago, so that some agents may be missing from it.
+	Incomplete bool
+	// Reach is what the balancers say of the backends that the conductor has lost, and Isolated that it suspects itself.
+	Reach    map[netip.Addr]reach
+	Isolated bool
+	// probes are what it asks them, and wavering marks the hosts of services in which a backend may be about to fail.
+	probes   []netip.Addr
+	wavering map[string]bool
+	// straying says that a connection may just have opened where no table leads.
+	straying bool
 	// Warnings are about agents that need an operator.
 	Warnings []string
 }
@@ -32,6 +45,13 @@ type Fleet struct {
 type Redirector struct {
 	// Silent says that it has not reported for longer than planned changes wait.
 	Silent bool
+	// Quiet says that it has missed a few reports.
+	Quiet bool
+	// Stale says that it is behind, at snapshot Applied, and that changes no longer wait for it.
+	Stale   bool
+	Applied uint64
+	// Older says that it cannot follow lists of holders.
+	Older bool
 	// Usage is its last list of connections, however old, or nil.
 	Usage *site.Usage
 }
@@ -43,21 +63,18 @@ func (s *State) Observe(roll Roll) {
 	if s.Snapshot == nil {
 		return
 	}
-	s.Settled = s.Snapshot.Sequence
+	s.Settled, s.Incomplete = s.Snapshot.Sequence, roll.now.Sub(s.adopted) <= s.AgentTimeout && !s.Inside
 	for i := range s.Agents {
-		a := &s.Agents[i]
-		a.Silent = roll.now.Sub(a.Seen) > s.AgentTimeout
-		s.observeProgress(a, roll.now)
-		if !a.Silent {
-			s.observeServices(a)
-		}
-		// Hosts that each have a conductor inside agree only if none holds a change back for its own connections.
-		if a.Is(site.RoleBackend) && (!s.Inside || len(s.Agents) > 1) {
-			s.Redirectors[a.Name] = Redirector{Silent: a.Silent, Usage: a.Usage}
-		}
+		s.observeAgent(&s.Agents[i], roll.now)
 	}
-	if roll.now.Sub(s.adopted) <= s.AgentTimeout && !s.Inside {
-		s.presumeAgents()
+	s.presumeAgents()
+	s.observeDoubts()
+	for i := range s.Agents {
+		s.observeProgress(&s.Agents[i], roll.now)
+	}
+	s.straying = s.mayStray(roll.now)
+	if s.Isolated {
+		s.Warnings = append(s.Warnings, "the conductor hears few of its agents, and so suspects itself: changes wait, and it takes out no backend that the balancers may still reach")
 	}
 	for _, stranger := range roll.strangers {
 		s.Warnings = append(s.Warnings, stranger.Error())
@@ -66,12 +83,28 @@ func (s *State) Observe(roll Roll) {
 	slices.Sort(s.Behind)
 }
 
+func (s *State) observeAgent(a *Agent, now time.Time) {
+	a.Silent = now.Sub(a.Seen) > s.AgentTimeout
+	a.quiet = a.Silent || now.Sub(a.Seen) > quietTime
+	older := !a.Has(report.FollowsHolders)
+	if !a.Silent {
+		s.observeServices(a)
+		if older && a.Is(site.RoleBalancer) {
+			s.OlderBalancers = append(s.OlderBalancers, a.Name)
+		}
+	}
+	// Hosts that each have a conductor inside agree only if none holds a change back for its own connections.
+	if a.Is(site.RoleBackend) && (!s.Inside || len(s.Agents) > 1) {
+		s.Redirectors[a.Name] = Redirector{Silent: a.Silent, Quiet: a.quiet, Applied: a.applied, Older: older, Usage: a.Usage}
+	}
+}
+
 func (s *State) observeProgress(a *Agent, now time.Time) {
 	warn := func(format string, args ...any) { s.Warnings = append(s.Warnings, fmt.Sprintf(format, args...)) }
 	if now.Sub(a.twinned) <= s.AgentTimeout {
 		warn("two agents are named %s, so changes do not wait for both and may break connections; give each its own name", a.Name)
 	}
-	if a.Silent {
+	if a.Silent && !s.Isolated {
 		warn("agent %s has been silent for %v, and changes no longer wait for it", a.Name, now.Sub(a.Seen).Round(time.Second))
 	}
 	if source, excluded := a.outside(s.Snapshot.Tunnel.Sources); excluded {
@@ -79,11 +112,15 @@ func (s *State) observeProgress(a *Agent, now time.Time) {
 	}
 	switch {
 	case a.applied >= s.Snapshot.Sequence:
-	case now.Sub(a.advanced) <= s.AgentTimeout:
+	case now.Sub(a.advanced) <= s.AgentTimeout || s.Isolated:
 		s.Settled = min(s.Settled, a.applied)
 		s.Behind = append(s.Behind, a.Name)
 	default:
 		s.Abandoned = append(s.Abandoned, a.Name)
+		if r, found := s.Redirectors[a.Name]; found {
+			r.Stale = true
+			s.Redirectors[a.Name] = r
+		}
 		if !a.Silent {
 			warn("agent %s is stuck at snapshot %d, and changes no longer wait for it", a.Name, a.Applied.Sequence)
 		}
@@ -109,13 +146,18 @@ func (s *State) observeServices(a *Agent) {
 	}
 }
 
-// presumeAgents waits for an agent on every backend, since the roster was lost with the state.
+// presumeAgents makes up for a roster that was lost with the state. For a while it waits for an agent on every backend,
+// and after that still counts on those that the snapshot knows to have one.
 func (s *State) presumeAgents() {
 	for i := range s.Snapshot.Services {
 		for _, b := range s.Snapshot.Services[i].Backends {
-			if _, known := s.Redirectors[b.Name]; !known && s.Agent(b.Name) == nil {
-				s.Redirectors[b.Name], s.Settled = Redirector{}, 0
+			switch _, known := s.Redirectors[b.Name]; {
+			case known || s.Inside || s.Agent(b.Name) != nil:
+			case s.Incomplete:
+				s.Redirectors[b.Name], s.Settled = Redirector{Quiet: true}, 0
 				s.Behind = append(s.Behind, b.Name)
+			case b.Agent != "":
+				s.Redirectors[b.Name] = Redirector{Silent: true, Quiet: true, Stale: true}
 			}
 		}
 	}
@@ -138,7 +180,7 @@ func (f *Fleet) Balancers() []Agent {
 // Known returns what the next conductor needs to know of the agents.
 func (f *Fleet) Known() (known []KnownAgent) {
 	for _, a := range f.Agents {
-		k := KnownAgent{Name: a.Name, Roles: a.Roles}
+		k := KnownAgent{Name: a.Name, Roles: a.Roles, Features: a.Features}
 		if a.Silent {
 			k.Lost = a.Seen
 		}

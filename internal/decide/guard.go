@@ -125,7 +125,8 @@ func (in *Inputs) orphaned(old, svc *snapshot.Service) (name string, connections
 	for _, b := range old.Backends {
 		_, agent := in.Redirectors[b.Name]
 		if i := find(svc.Backends, b.Address); agent && i >= 0 && svc.Backends[i].Name != b.Name && !b.Gone() {
-			return b.Name, in.Connections(old.Name, &b)
+			connections, _ = in.Connections(old.Name, &b)
+			return b.Name, connections
 		}
 	}
 	return "", 0

@@ -71,7 +71,10 @@ func (s *step) verdict(backend int) site.Verdict {
 	switch {
 	case v.State == "" && ((s.cfg.Health == nil && !s.cfg.FromCatalog()) || (fresh && s.in.instant)):
 		v.State = site.Up
-	case v.State == site.Failing && s.witnesses[backend].silent:
+	case s.in.Isolated && s.evidence[backend].Quiet && s.in.Reach[s.svc.Backends[backend].Address] < unreached:
+		// The conductor suspects itself, so it keeps what it knew.
+		v.State = ""
+	case v.State == site.Failing && s.evidence[backend].Silent:
 		// Overload slows a server down, but does not silence its agent.
 		v.State = site.Dead
 	case v.State == site.Failing && s.cfg.Health != nil && s.cfg.Health.LameDuck && s.svc.Backends[backend].Weight == 0:

@@ -9,23 +9,38 @@ import (
 	"fairlead/internal/table"
 )
 
-// maglev takes a maglev table one step. Its columns follow from two lists, so it protects one change at a time.
+// maglev takes a maglev table one step. Its current column follows from a list, so all buckets of a change move together.
 func (s *step) maglev() {
-	svc := &s.svc
-	if s.old != nil {
-		svc.Current, svc.Previous, svc.Change = s.carryList(s.old.Current), s.carryList(s.old.Previous), s.old.Change
+	svc, want := &s.svc, s.wantedList()
+	if !s.secondHop() || len(svc.Current) == 0 || len(want) == 0 {
+		s.replaceList(want)
+		return
 	}
-	want := s.wantedList()
 	switch alive := s.without(svc.Current, func(b *snapshot.Backend) bool { return b.Down }); {
-	case !s.secondHop() || len(svc.Current) == 0 || len(want) == 0:
-		svc.Current = want
-		s.endChange()
 	case len(alive) < len(svc.Current):
 		s.dropFailed(alive, want)
-	default:
+	case s.table == nil && !slices.Equal(svc.Current, s.old.Current):
+		s.dropFailed(alive, want) // a backend has got another alias, which cannot be prepared
+	case !slices.Equal(want, svc.Current):
 		s.planChange(want)
+	case s.table != nil || s.old.Lists != nil || s.old.Previous != nil:
+		s.editTable()
+		s.prune(nil)
 	}
-	s.finishListDrains()
+	s.followChange()
+}
+
+// replaceList starts a table over, with no holders.
+func (s *step) replaceList(list []table.Member) {
+	svc := &s.svc
+	for i := range svc.Backends {
+		s.charged[i] = s.charged[i] || (s.expired(&svc.Backends[i]) && s.evidence[i].listed() > 0)
+	}
+	svc.Current, svc.Previous, svc.Change, s.table = list, nil, snapshot.Change{}, nil
+	if slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool { return draining(&b) }) {
+		s.table = blankLists(table.MaglevSize)
+		s.table.Current = svc.Column(list)
+	}
 }
 
 // carryList returns an old list with the aliases that its backends have now.
@@ -51,19 +66,33 @@ func (s *step) carryList(list []table.Member) []table.Member {
 	return table.Normalize(list)
 }
 
-// wantedList returns the list that the weights ask for. With every backend draining, they serve until their deadlines.
-func (s *step) wantedList() []table.Member {
+func (s *step) weightedList() []table.Member {
 	var members []table.Member
 	for i, takes := range s.takers() {
 		if takes {
 			members = append(members, table.Member{Alias: s.svc.Backends[i].Alias, Weight: s.svc.Backends[i].Weight})
 		}
 	}
-	if members != nil {
-		return table.Normalize(members)
+	return table.Normalize(members)
+}
+
+// wantedList returns the list that the weights ask for. With every backend draining, they serve until their deadlines.
+func (s *step) wantedList() []table.Member {
+	want := s.weightedList()
+	if len(want) == 0 {
+		s.progress.Pinned = table.MaglevSize * min(1, len(s.svc.Current))
+		return s.without(s.svc.Current, func(b *snapshot.Backend) bool { return b.Down || s.expired(b) })
 	}
-	s.progress.Pinned = table.MaglevSize * min(1, len(s.svc.Current))
-	return s.without(s.svc.Current, func(b *snapshot.Backend) bool { return b.Down || s.expired(b) })
+	// Any change gives some buckets to every backend, and one whose agent has fallen behind would not know their holders.
+	changing := !slices.Equal(want, s.svc.Current)
+	informed := s.without(want, func(b *snapshot.Backend) bool {
+		r := s.in.Redirectors[b.Name]
+		return s.svc.ListsSince > 0 && r.Stale && (changing || r.Applied < s.svc.Moved)
+	})
+	if 2*len(informed) < len(want) {
+		return want
+	}
+	return informed
 }
 
 // without returns a list less the backends that match, or nil if none is left.
@@ -83,33 +112,43 @@ func (s *step) without(list []table.Member, match func(*snapshot.Backend) bool) 
 	return table.Normalize(slices.DeleteFunc(slices.Clone(list), func(m table.Member) bool { return slices.Contains(out, m.Alias) }))
 }
 
-func (s *step) swapped() bool {
-	return s.svc.Change.Phase == snapshot.Swapped || s.svc.Change.Phase == snapshot.HandedOver
-}
-
-func (s *step) enter(phase snapshot.Phase, current, previous []table.Member) {
-	s.svc.Current, s.svc.Previous = current, previous
+func (s *step) enter(phase snapshot.Phase) {
 	s.svc.Change = snapshot.Change{Phase: phase, Sequence: s.sequence, Since: s.now}
 }
 
-func (s *step) endChange() { s.svc.Previous, s.svc.Change = nil, snapshot.Change{} }
+// swapTo makes a list the current one. previous is the one list that two slots can keep reachable.
+func (s *step) swapTo(list, previous []table.Member) {
+	t := s.editTable()
+	for bucket, backend := range s.svc.Column(list) {
+		if backend != t.Current[bucket] {
+			s.swap(bucket, backend)
+		}
+	}
+	s.svc.Current, s.svc.Previous = list, previous
+	s.enter(snapshot.Swapped)
+}
 
-// dropFailed takes failed backends out at once, and makes no other change with it unless too few would be left.
+// dropFailed takes backends out at once, and makes no other change with it unless too few would be left.
 func (s *step) dropFailed(alive, want []table.Member) {
 	// Weights are rounded as a list, so what is left of one may differ from a list made afresh.
 	sameBackends := slices.EqualFunc(alive, want, func(a, b table.Member) bool { return a.Alias == b.Alias })
-	// Backends that restart by turns each wait to come back, which must not shrink the service to nothing.
 	if 2*len(alive) < len(want) || (sameBackends && !s.reweighted()) {
 		alive = want
+		if aware := s.without(want, func(b *snapshot.Backend) bool {
+			return s.unaware(find(s.svc.Backends, b.Address)) && !listed(s.svc.Current, b.Alias)
+		}); aware != nil {
+			alive = aware
+		}
 	}
 	previous := s.svc.Current
-	if s.swapped() {
+	if s.svc.Previous != nil && s.svc.Change.Phase != snapshot.Prepared {
 		// The change before is still emptying, and has far more at stake than the few buckets that shift now.
 		previous = s.svc.Previous
 	}
-	s.enter(snapshot.Swapped, alive, previous)
+	s.swapTo(alive, previous)
+	s.prune(nil)
 	if !slices.Equal(alive, want) {
-		s.progress.Held = true
+		s.progress.Moving++
 	}
 }
 
@@ -124,134 +163,66 @@ func (s *step) reweighted() bool {
 	return !slices.Equal(table.Normalize(members), s.svc.Current)
 }
 
+// planChange prepares a list in every bucket that it changes, and swaps once all of them are settled.
 func (s *step) planChange(want []table.Member) {
-	svc := &s.svc
-	if s.swapped() {
-		s.followSwap(want)
-	}
-	switch {
-	case slices.Equal(want, svc.Current):
-		if !s.swapped() {
-			s.endChange()
+	svc, t, coming := &s.svc, s.editTable(), s.svc.Column(want)
+	s.prune(coming)
+	var moving int
+	var missing []int
+	full, ready := false, true
+	for bucket, next := range coming {
+		holders := t.holders(bucket)
+		known := next == t.Current[bucket] || slices.Contains(holders, next)
+		if !known {
+			missing = append(missing, bucket)
 		}
-		return
-	case s.swapped():
-		s.progress.Held = true
-	case !slices.Equal(want, svc.Previous):
-		s.enter(snapshot.Prepared, svc.Current, want)
-	case s.settled(svc.Change.Sequence):
-		s.enter(snapshot.Swapped, want, svc.Current)
-		return
+		// Two slots can name only the holders that one list gives, in every bucket.
+		others := svc.ListsSince == 0 && len(holders) > 0 && holders[0] != next
+		full = full || others || (!known && len(holders) >= s.room(snapshot.MaxHolders))
+		if next != t.Current[bucket] {
+			moving++
+			ready = ready && s.prepared(bucket, next)
+		}
 	}
-	if moving := s.bucketsTo(want); s.progress.Held {
-		s.progress.Pinned = moving
-	} else {
-		s.progress.Moving = max(1, moving)
+	switch alive := s.without(svc.Current, s.expired); {
+	case full && len(alive) < len(svc.Current):
+		s.dropFailed(alive, want)
+	case full:
+		s.progress.Held, s.progress.Pinned, s.progress.Waiting = true, moving, "a bucket has no room for another holder"
+	case ready:
+		s.swapTo(want, svc.Current)
+	default:
+		s.progress.Moving += moving
+		for _, bucket := range missing {
+			s.prepare(bucket, coming[bucket])
+		}
+		if missing != nil {
+			svc.Previous = want
+			s.enter(snapshot.Prepared)
+		}
 	}
 }
 
-// followSwap takes a change from its swap to its end.
-func (s *step) followSwap(want []table.Member) {
+// followChange takes a change from its swap to its end.
+func (s *step) followChange() {
 	svc := &s.svc
+	if svc.ListsSince > 0 {
+		svc.Previous = nil
+	}
 	for i, was := range s.was {
 		if was != nil && was.Gone() && !svc.Backends[i].Gone() && listed(svc.Previous, was.Alias) {
-			// Its slots were blank, so it has to be prepared again.
-			svc.Change.Phase, svc.Change.Sequence = snapshot.Swapped, s.sequence
+			// Its slots were blank, so reports on them start over.
+			svc.Change.Sequence = s.sequence
 		}
 	}
 	switch {
 	case !s.settled(svc.Change.Sequence):
-	case slices.Equal(want, svc.Previous) && !slices.Equal(want, svc.Current):
-		s.enter(snapshot.Swapped, want, svc.Current)
-	case s.overdue():
-		for i, holds := range s.holders() {
-			if b := &svc.Backends[i]; holds && draining(b) && !listed(svc.Current, b.Alias) {
-				b.Drain.Expired, b.Drain.Evicted = true, s.witnesses[i].connections()
-			}
-		}
-		s.endChange()
-	case !slices.Contains(s.holders(), true):
-		s.endChange()
+	case (s.table == nil || !anyBackend(s.table.Previous)) && svc.Other == nil:
+		svc.Previous, svc.Change = nil, snapshot.Change{}
 	// A UDP server need not have a socket for each flow, so there IPVS's entries know more than the redirectors.
-	case svc.Protocol == site.TCP && !slices.ContainsFunc(s.witnesses, func(w witness) bool { return !w.agent }):
-		svc.Change.Phase = snapshot.HandedOver
-	}
-}
-
-// overdue reports whether the change has had its time, or stands in the way of a drain that has had its own.
-func (s *step) overdue() bool {
-	over := s.now.Sub(s.svc.Change.Since) >= s.drainDeadline()
-	for i := range s.svc.Backends {
-		b := &s.svc.Backends[i]
-		if s.expired(b) && listed(s.svc.Current, b.Alias) {
-			return true
-		}
-		over = over && (!draining(b) || s.expired(b) || listed(s.svc.Current, b.Alias))
-	}
-	return over
-}
-
-// holders says which backends may hold connections that only the previous column leads to.
-func (s *step) holders() []bool {
-	holds := make([]bool, len(s.svc.Backends))
-	if !s.swapped() {
-		return holds
-	}
-	var previous []uint16
-	for i := range s.svc.Backends {
-		b := &s.svc.Backends[i]
-		if b.Drain.Done || !listed(s.svc.Previous, b.Alias) {
-			continue
-		}
-		switch s.evidence(i, s.svc.Change.Sequence) {
-		case occupied, awaited:
-			holds[i] = true
-		case unseen:
-			holds[i] = draining(b) && s.witnesses[i].entries > 0
-		case reported:
-			for bucket := range s.witnesses[i].buckets {
-				if previous == nil {
-					_, previous = s.svc.Columns()
-				}
-				holds[i] = holds[i] || (bucket >= 0 && bucket < len(previous) && int(previous[bucket]) == i)
-			}
-		}
-	}
-	return holds
-}
-
-// bucketsTo counts the buckets whose current backend a list would change.
-func (s *step) bucketsTo(list []table.Member) (n int) {
-	to := table.Build(list)
-	for bucket, member := range table.Build(s.svc.Current) {
-		if s.svc.Current[member].Alias != list[to[bucket]].Alias {
-			n++
-		}
-	}
-	return n
-}
-
-// finishListDrains ends the drains of backends that neither the table nor an IPVS entry leads a connection to.
-func (s *step) finishListDrains() {
-	var holds []bool
-	for i := range s.svc.Backends {
-		b, w := &s.svc.Backends[i], &s.witnesses[i]
-		if !draining(b) || listed(s.svc.Current, b.Alias) {
-			continue
-		}
-		if b.Drain.Sequence == 0 {
-			b.Drain.Sequence = s.sequence
-		}
-		if holds == nil {
-			holds = s.holders()
-		}
-		switch {
-		case !s.settled(b.Drain.Sequence) && !s.in.instant:
-		case !holds[i] && (w.entries == 0 || !hasFlows(&s.svc.Frontend)):
-			s.finishDrain(b)
-		case s.expired(b):
-			b.Drain.Expired, b.Drain.Evicted = true, w.connections()
-			s.finishDrain(b)
+	case svc.Change.Phase != snapshot.Prepared || s.progress.Moving == 0:
+		if svc.Protocol == site.TCP && !slices.ContainsFunc(s.evidence, func(e evidence) bool { return !e.agent }) && svc.Change.Phase != "" {
+			svc.Change.Phase = snapshot.HandedOver
 		}
 	}
 }

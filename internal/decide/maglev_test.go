@@ -47,9 +47,9 @@ func TestMaglevChangeIsPreparedSwappedHandedOverAndEnded(t *testing.T) {
 	}
 }
 
-func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
+func TestTwoSlotsHoldTheNextMaglevChangeUntilTheLastHasEmptied(t *testing.T) {
 	start := func(t *testing.T) *testSite {
-		w := newSite(t, site.Maglev, "abcd")
+		w := newSite(t, site.Maglev, "abcd").twoSlots()
 		w.report("a", w.bucketOf("a"))
 		w.drain("a", time.Hour)
 		w.converge()
@@ -95,21 +95,21 @@ func TestMaglevHoldsTheNextChangeUntilTheLastHasEmptied(t *testing.T) {
 }
 
 func TestFailureDoesNotLetAHeldChangeOfWeightThrough(t *testing.T) {
-	w := newSite(t, site.Maglev, "abcd")
+	w := newSite(t, site.Maglev, "abcd").twoSlots()
 	w.report("a", w.bucketOf("a"))
 	w.drain("a", time.Hour)
 	w.converge()
 	w.cfg().Backends[2].Weight = 9
 	w.converge()
 	w.judge(site.Dead, "b")
-	w.decide()
+	w.converge()
 	if got := w.currents(); got["c"] > got["d"]+1 || !w.progress.Held {
 		t.Errorf("buckets are %v with no second hop to their old backends, and progress is %+v", got, w.progress)
 	}
 }
 
 func TestRollingRestartsKeepHalfOfAMaglevService(t *testing.T) {
-	w := newSite(t, site.Maglev, "abcdefgh")
+	w := newSite(t, site.Maglev, "abcdefgh").twoSlots()
 	everywhere := make([]int, table.MaglevSize)
 	for bucket := range everywhere {
 		everywhere[bucket] = bucket

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
 
@@ -18,8 +17,9 @@ type Progress struct {
 	Moving int `json:"moving"`
 	// Pinned counts those that cannot move until a connection closes or a deadline passes.
 	Pinned int `json:"pinned"`
-	// Held says that a maglev table's next change waits for the last one to empty.
-	Held bool `json:"held,omitempty"`
+	// Held says that a whole change waits, and Waiting for what.
+	Held    bool   `json:"held,omitempty"`
+	Waiting string `json:"waiting,omitempty"`
 	// Unchecked says that a new backend waits for its first health check.
 	Unchecked bool `json:"unchecked,omitempty"`
 }
@@ -43,19 +43,20 @@ func Advance(prev *snapshot.Snapshot, in Inputs, now time.Time) (*snapshot.Snaps
 	now = now.Round(0).UTC()
 	before := predecessors(prev, in.Spec)
 	in.Overrides = liveOverrides(followRenames(in.Overrides, before, in.Spec), in.Spec, now)
+	keys := in.chooseKeys(prev, before)
 	next := &snapshot.Snapshot{
 		ID:        snapshot.ID{Sequence: prev.Sequence + 1, Origin: in.Origin},
 		Intent:    in.Intent,
 		Created:   now,
 		Tunnel:    in.Spec.Tunnel,
-		Key:       prev.Key,
+		Key:       keys.next,
 		Probers:   in.Probers,
 		Overrides: in.Overrides,
 		Filter:    slices.Concat(in.Overrides.Rules, unexpired(in.Spec.Filter, now)),
 		Services:  make([]snapshot.Service, 0, len(in.Spec.Services)),
 	}
-	if next.Key == (site.Key{}) {
-		next.Key = in.Key
+	if keys.wanted != keys.next {
+		next.NextKey = keys.wanted
 	}
 	next.Site = cmp.Or(in.Site, prev.Site, next.SiteName())
 
@@ -63,7 +64,7 @@ func Advance(prev *snapshot.Snapshot, in Inputs, now time.Time) (*snapshot.Snaps
 	aliases := siteAliases(prev, in.Spec)
 	for i := range in.Spec.Services {
 		cfg := &in.Spec.Services[i]
-		s := step{in: &in, now: now, sequence: next.Sequence, cfg: cfg, old: before[cfg.Name]}
+		s := step{in: &in, now: now, sequence: next.Sequence, keys: keys, cfg: cfg, old: before[cfg.Name]}
 		s.run(aliases)
 		next.Services = append(next.Services, s.svc)
 		progress[cfg.Name] = s.progress

@@ -1,6 +1,7 @@
 package decide
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -74,7 +75,7 @@ func Foresee(prev *snapshot.Snapshot, in Inputs, next *site.Spec, now time.Time)
 		p := ServicePlan{Name: cfg.Name, Changes: []string{"added"}}
 		if was := before[cfg.Name]; was != nil {
 			kept[was.Name] = true
-			p = in.foreseeService(was, to.Service(cfg.Name), &plan)
+			p = in.foreseeService(cmp.Or(prev.Service(was.Name), was), was, to.Service(cfg.Name), &plan)
 			p.Changes = describeConfig(configured[was.Name], cfg)
 			if risk := narrowed(&was.Frontend, &to.Service(cfg.Name).Frontend); risk != "" {
 				// Reports do not say which address, port or client a connection has.
@@ -116,22 +117,30 @@ func serves(svc *snapshot.Service) bool {
 
 func (in *Inputs) allConnections(svc *snapshot.Service) (n uint64) {
 	for _, b := range svc.Backends {
-		n += in.Connections(svc.Name, &b)
+		held, _ := in.Connections(svc.Name, &b)
+		n += held
 	}
 	return n
 }
 
-func (in *Inputs) foreseeService(old, svc *snapshot.Service, plan *Plan) ServicePlan {
+// foreseeService compares two ends: old, which running is heading for, and svc.
+func (in *Inputs) foreseeService(running, old, svc *snapshot.Service, plan *Plan) ServicePlan {
 	p := ServicePlan{Name: svc.Name}
 	key := reshaped(&old.Frontend, &svc.Frontend)
-	if key == "" && svc.Table == site.Maglev && aliasShifts(old, svc) {
+	risk := in.reshapeRisk(running, svc)
+	if key == "" && svc.Table == site.Maglev && aliasShifts(old, svc) && running.ListsSince == 0 {
 		key = "a backend's alias"
 	}
 	if key != "" {
 		p.Moved = 1
-		if old.UDP != site.Datagram {
-			p.AtRisk, p.Risk = in.allConnections(old), "a change of "+key+" cannot be hitless: flows get other buckets"
+		if risk == "" {
+			p.Carried = in.allConnections(running)
+		} else {
+			p.AtRisk, p.Risk = in.allConnections(running), "a change of "+key+" cannot be hitless: "+risk
 			plan.Refusals = append(plan.Refusals, fmt.Sprintf("service %q: %s", svc.Name, p.Risk))
+		}
+		if running.Other != nil && !running.Other.Coming {
+			p.Note = "it waits until the table from before the last such change leads to no connection"
 		}
 		return p
 	}
@@ -139,8 +148,7 @@ func (in *Inputs) foreseeService(old, svc *snapshot.Service, plan *Plan) Service
 		return p
 	}
 
-	from, _ := old.Columns()
-	to, _ := svc.Columns()
+	from, to := old.AllSlots().Current, svc.AllSlots().Current
 	var moved int
 	var connections uint64
 	for bucket := range from {
@@ -183,6 +191,8 @@ func (in *Inputs) Protection(svc *snapshot.Service) (risk, note string) {
 		risk = fmt.Sprintf("no agent has reported from %s, and with stock backends nothing in XDP protects the connections of buckets that move", summarize(stock))
 	case svc.Hash == site.HashSession:
 		note = "a session whose bucket moves stays only where the server has a connected socket for it"
+	case in.TwoSlots(svc) != "":
+		note = "a bucket has room for one holder, so the change may wait for old connections: " + in.TwoSlots(svc)
 	}
 	return risk, note
 }

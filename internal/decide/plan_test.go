@@ -30,8 +30,12 @@ func TestPlanCountsWhatMovesAndWhatIsAtRisk(t *testing.T) {
 			t.Errorf("removing one of four: %+v", plan)
 		}
 		plan = w.foresee("abcd", func(svc *site.Service) { svc.Hash = site.HashSource })
-		if plan.Hitless || plan.AtRisk != 2 || !strings.Contains(strings.Join(plan.Refusals, ""), "hash cannot be hitless") {
+		if !plan.Hitless || plan.Refusals != nil || plan.Services[0].Carried != 2 {
 			t.Errorf("a change of hash: %+v", plan)
+		}
+		plan = w.twoSlots().foresee("abcd", func(svc *site.Service) { svc.Hash = site.HashSource })
+		if plan.Hitless || plan.AtRisk != 2 || !strings.Contains(strings.Join(plan.Refusals, ""), "hash cannot be hitless") {
+			t.Errorf("a change of hash, with an older balancer: %+v", plan)
 		}
 		if plan = w.foresee("abcd", func(svc *site.Service) { svc.Name = "www" }); !plan.Hitless || plan.Services[0].Moved != 0 {
 			t.Errorf("a new name: %+v", plan)

@@ -30,10 +30,13 @@ type Agent struct {
 	// Silent says that it has not reported for longer than planned changes wait.
 	Silent bool
 
+	quiet bool
 	// applied is the number of the agent's snapshot, or 0 if that is not one of this site's.
 	applied uint64
 	// advanced is the time of the last report that showed it up to date or catching up.
 	advanced time.Time
+	// rejoined is when it last caught up after changes had gone on without it.
+	rejoined time.Time
 	// earlierRun is the one before the report's, and twinned is when such a run last reported again.
 	earlierRun string
 	twinned    time.Time
@@ -41,8 +44,9 @@ type Agent struct {
 
 // KnownAgent is what is stored of an agent, so that the next conductor waits for it.
 type KnownAgent struct {
-	Name  string      `json:"name"`
-	Roles []site.Role `json:"roles"`
+	Name     string           `json:"name"`
+	Roles    []site.Role      `json:"roles"`
+	Features []report.Feature `json:"features,omitempty"`
 	// Lost is when it was last heard, if it is silent.
 	Lost time.Time `json:"lost,omitzero"`
 }
@@ -55,7 +59,7 @@ func NewRoster(known []KnownAgent, now time.Time) *Roster {
 		if !a.Lost.IsZero() {
 			seen = a.Lost
 		}
-		r.agents[a.Name] = Agent{Report: report.Report{Name: a.Name, Roles: a.Roles}, Seen: seen, advanced: seen}
+		r.agents[a.Name] = Agent{Report: report.Report{Name: a.Name, Roles: a.Roles, Features: a.Features}, Seen: seen, advanced: seen}
 	}
 	return r
 }
@@ -78,8 +82,14 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 		a.Usage = nil
 	}
 	old, known := r.agents[a.Name]
+	if known && a.Run == old.Run && a.Serial < old.Serial {
+		return false, nil
+	}
 	if known {
 		a.carryOn(&old, a.applied < published && now.Sub(old.Seen) <= s.AgentTimeout)
+	}
+	if (known && a.advanced.Sub(old.advanced) > s.AgentTimeout) || (!known && 0 < a.applied && a.applied < published) {
+		a.rejoined = now
 	}
 	r.agents[a.Name] = a
 	return !known || a.applied != old.applied || a.listedAt() != old.listedAt(), nil
@@ -87,7 +97,7 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 
 // carryOn keeps what only the agent's earlier reports show.
 func (a *Agent) carryOn(old *Agent, behind bool) {
-	a.earlierRun, a.twinned = old.earlierRun, old.twinned
+	a.earlierRun, a.twinned, a.rejoined = old.earlierRun, old.twinned, old.rejoined
 	if a.Run != old.Run {
 		a.earlierRun = old.Run
 		if a.Run == old.earlierRun && a.Run != "" {

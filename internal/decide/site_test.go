@@ -55,6 +55,12 @@ func newSite(t *testing.T, kind site.Table, backends string, edits ...func(*site
 	return w
 }
 
+// twoSlots has the site's service keep to two slots, as it does while a balancer is of format 1.
+func (w *testSite) twoSlots() *testSite {
+	w.in.OlderBalancers, w.svc().Holding = []string{"lb1"}, snapshot.Holding{}
+	return w
+}
+
 func udp(mode site.UDPMode) func(*site.Service) {
 	return func(svc *site.Service) { svc.Protocol, svc.UDP = site.UDP, mode }
 }
@@ -63,18 +69,24 @@ func member(backend string) site.Membership {
 	return site.Membership{Service: "web", Backend: address(rune(backend[0]))}
 }
 
-// newTable returns a site whose buckets are as given, "ab" for current a and previous b and "a-" for no previous one.
+// newTable returns a site whose buckets are as given, "abc" for current a with the holders b and c, and "a-" for none.
 // They last changed in the present snapshot, which is settled.
 func newTable(t *testing.T, backends, buckets string, edits ...func(*site.Service)) *testSite {
 	t.Helper()
 	pairs := strings.Fields(buckets)
 	w := newSite(t, site.Adaptive, backends, append(edits, func(svc *site.Service) { svc.Buckets = len(pairs) })...)
-	slots := &snapshot.Slots{Changed: slices.Repeat([]uint64{w.s.Sequence}, len(pairs))}
-	for _, pair := range pairs {
-		slots.Current = append(slots.Current, uint16(strings.IndexByte(backends, pair[0])))
-		slots.Previous = append(slots.Previous, uint16(strings.IndexByte(backends, pair[1])))
+	table := blankLists(len(pairs))
+	for bucket, list := range pairs {
+		var indexes []uint16
+		for _, name := range strings.TrimSuffix(list, "-") {
+			indexes = append(indexes, uint16(strings.IndexRune(backends, name)))
+		}
+		table.set(bucket, indexes[0], indexes[1:], w.s.Sequence)
 	}
-	w.svc().Slots = slots
+	w.svc().Slots, w.svc().Lists = &snapshot.Slots{Current: table.Current, Previous: table.Previous, Changed: table.Changed}, table.finish()
+	if table.More == nil {
+		w.svc().Lists = nil
+	}
 	return w
 }
 
@@ -160,8 +172,13 @@ func (w *testSite) name(backend uint16) string {
 func (w *testSite) wantBuckets(want string) {
 	w.t.Helper()
 	var pairs []string
-	for bucket, current := range w.svc().Slots.Current {
-		pairs = append(pairs, w.name(current)+w.name(w.svc().Slots.Previous[bucket]))
+	slots := w.svc().AllSlots()
+	for bucket, current := range slots.Current {
+		list := w.name(current) + w.name(slots.Previous[bucket])
+		for _, column := range slots.More {
+			list += strings.TrimSuffix(w.name(column[bucket]), "-")
+		}
+		pairs = append(pairs, list)
 	}
 	if got := strings.Join(pairs, " "); got != want {
 		w.t.Fatalf("buckets are %q, want %q (%s)", got, want, w.s.Reason)

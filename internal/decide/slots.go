@@ -3,71 +3,58 @@ package decide
 import (
 	"slices"
 
+	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/table"
 )
 
-const none = table.None
-
-// slots is an adaptive table being edited. It copies the old snapshot's only when a bucket changes.
-type slots struct {
-	*snapshot.Slots
-	own bool
+// TwoSlots says why a service's buckets have only one holder, which balancers name, where lists would serve it better.
+// It is empty if nothing is in the way.
+func (in *Inputs) TwoSlots(svc *snapshot.Service) string {
+	older := slices.Clone(in.OlderBalancers)
+	var v4, v6 bool
+	for _, b := range svc.Backends {
+		if in.Redirectors[b.Name].Older {
+			older = append(older, b.Name)
+		}
+		v4, v6 = v4 || b.Address.Is4(), v6 || b.Address.Is6()
+	}
+	switch {
+	case !hasFlows(&svc.Frontend) || len(in.stockBackends(svc)) == len(svc.Backends):
+	case svc.Hash == site.HashSession:
+		return "only balancers can find the bucket of a session"
+	case svc.Encap == site.GUE && v4 && v6:
+		return "its backends are of both families, and only balancers can leave room for the longer header"
+	case older != nil:
+		slices.Sort(older)
+		return "the agents of " + summarize(slices.Compact(older)) + " are too old to follow lists of holders"
+	}
+	return ""
 }
 
-// carrySlots returns the old table in terms of the new list of backends, or an empty one.
-func (s *step) carrySlots() slots {
-	if s.old == nil {
-		blank := slices.Repeat([]uint16{none}, s.svc.Buckets)
-		return slots{&snapshot.Slots{Current: blank, Previous: slices.Clone(blank), Changed: make([]uint64, len(blank))}, true}
+// chooseSlots moves a service between two slots and lists of holders. Redirectors take lists up before balancers stop
+// naming the holder, and give them up after balancers name it again.
+func (s *step) chooseSlots() {
+	svc := &s.svc
+	wanted := s.secondHop() && s.in.TwoSlots(svc) == ""
+	switch {
+	case !s.secondHop():
+		svc.Holding = snapshot.Holding{}
+	case wanted && svc.ListsSince == 0 && !s.in.Incomplete:
+		svc.ListsSince, svc.LearnUntil, svc.Direct = s.sequence, s.now, s.old == nil
+	case wanted:
+		svc.Direct = svc.ListsSince > 0 && (svc.Direct || s.settled(svc.ListsSince))
+	case svc.Direct:
+		svc.ListsSince, svc.Direct = s.sequence, false
+	case s.settled(svc.ListsSince) && svc.Lists == nil && svc.Other == nil && svc.Strays == nil:
+		svc.Holding = snapshot.Holding{}
 	}
-	t := slots{Slots: s.old.Slots}
-	index, moved := make([]uint16, len(s.old.Backends)), false
-	for i, b := range s.old.Backends {
-		index[i] = none
-		if j := find(s.svc.Backends, b.Address); j >= 0 {
-			index[i] = uint16(j)
-			moved = moved || i != j
+	for i := range svc.Backends {
+		switch b, e := &svc.Backends[i], &s.evidence[i]; {
+		case svc.ListsSince == 0 || !e.agent:
+		case e.Silent && !s.in.Isolated, e.Quiet && b.Down:
+			b.Agent = snapshot.AgentUnheard
+		default:
+			b.Agent = snapshot.AgentHeard
 		}
 	}
-	if moved {
-		t.takeOver()
-		for _, column := range [][]uint16{t.Current, t.Previous} {
-			for bucket, backend := range column {
-				if backend != none {
-					column[bucket] = index[backend]
-				}
-			}
-		}
-	}
-	return t
-}
-
-func (t *slots) takeOver() {
-	if !t.own {
-		t.Slots = &snapshot.Slots{Current: slices.Clone(t.Current), Previous: slices.Clone(t.Previous), Changed: slices.Clone(t.Changed)}
-		t.own = true
-	}
-}
-
-func (t *slots) set(bucket int, current, previous uint16, sequence uint64) {
-	t.takeOver()
-	t.Current[bucket], t.Previous[bucket], t.Changed[bucket] = current, previous, sequence
-}
-
-// vacate empties a previous slot. That sends no new connection anywhere, so reports on the bucket stay valid.
-func (t *slots) vacate(bucket int) {
-	t.takeOver()
-	t.Previous[bucket] = none
-}
-
-// count returns how many of a column's buckets each of n backends has.
-func count(column []uint16, n int) []int {
-	counts := make([]int, n)
-	for _, backend := range column {
-		if backend != none {
-			counts[backend]++
-		}
-	}
-	return counts
 }

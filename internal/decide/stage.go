@@ -1,6 +1,7 @@
 package decide
 
 import (
+	"cmp"
 	"slices"
 
 	"fairlead/internal/site"
@@ -13,6 +14,10 @@ type StageResult struct {
 	Stage    site.Stage `json:"stage"`
 	Canary   []string   `json:"canary,omitempty"`
 	Changed  bool       `json:"changed"`
+	// Carried counts the known connections that go on, and AtRisk bounds those that may not. Risks say why.
+	Carried uint64   `json:"carried"`
+	AtRisk  uint64   `json:"at_risk"`
+	Risks   []string `json:"risks,omitempty"`
 }
 
 // Stage sets the stage of a service, and of those that share an address with it.
@@ -30,6 +35,7 @@ func (s *State) Stage(r *site.StageOverride) (StageResult, error) {
 	for _, sharer := range s.Snapshot.Sharing(svc) {
 		result.Services = append(result.Services, sharer.Name)
 		result.Changed = result.Changed || sharer.Stage != r.Stage || (r.Stage == site.Canary && !slices.Equal(sharer.Canary, canary))
+		s.foreseeStage(sharer, &result)
 		override := site.StageOverride{Service: sharer.Name, Stage: r.Stage, Canary: canary}
 		if i := slices.IndexFunc(stages, func(old site.StageOverride) bool { return old.Service == sharer.Name }); i >= 0 {
 			stages[i] = override
@@ -62,4 +68,34 @@ func (s *State) canaries(r *site.StageOverride, svc *snapshot.Service) ([]string
 		}
 	}
 	return nil, refuse(Invalid, "service %q names no canary; add --canary with the balancers that should announce it", svc.Name)
+}
+
+// foreseeStage adds what it costs to move a service's packets between another balancer and these.
+func (s *State) foreseeStage(svc *snapshot.Service, result *StageResult) {
+	from, to := slices.Index(site.Stages, svc.Stage), slices.Index(site.Stages, result.Stage)
+	var risk string
+	connections := s.allConnections(svc)
+	unreported := slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool {
+		e := s.evidence(svc.Name, &b)
+		return e.strays == nil || e.Quiet
+	})
+	switch stock := s.stockBackends(svc); {
+	case from == to || svc.UDP == site.Datagram:
+		return
+	case to < from:
+		risk = "the other balancer takes its packets back, and must choose each connection's backend from what it remembers or from the same table"
+	case stock != nil:
+		risk = "no agent has reported from " + summarize(stock) + ", so their connections cannot be counted, and those that the table sends elsewhere break"
+	case !snapshot.Listable(&svc.Frontend):
+		risk = "its flows cannot be listed, so those that the table sends elsewhere break"
+	case svc.ListsSince == 0:
+		risk = "it keeps to two slots, so the connections that the table sends elsewhere break: " + cmp.Or(s.TwoSlots(svc), "not all of its agents have reported yet")
+	case unreported:
+		risk = "some backends have not lately reported their connections, which stall until they do"
+	default:
+		result.Carried += connections
+		return
+	}
+	result.AtRisk += connections
+	result.Risks = append(result.Risks, "service "+svc.Name+": "+risk)
 }

@@ -21,7 +21,7 @@ type State struct {
 // Step moves on to the next snapshot, if there is anything to change.
 func (s *State) Step(now time.Time) {
 	s.Snapshot, s.Progress = Advance(s.Snapshot, s.Inputs, now)
-	s.Overrides, s.Load = s.Snapshot.Overrides, nil
+	s.Overrides, s.Load, s.NextKey = s.Snapshot.Overrides, nil, site.Key{}
 }
 
 // Inputs is all that a decision depends on besides the previous snapshot and the time.
@@ -38,6 +38,8 @@ type Inputs struct {
 	Health  map[site.Membership]site.Verdict
 	// Load is set for one decision in each round of load feedback.
 	Load *Load
+	// NextKey is set for the one decision that starts a change of key.
+	NextKey site.Key
 	Fleet
 
 	// instant moves every table straight to where it is heading.

@@ -15,28 +15,82 @@ type step struct {
 	in       *Inputs
 	now      time.Time
 	sequence uint64
+	keys     keys
 	cfg      *site.Service
 	// old is nil where the table starts afresh.
 	old *snapshot.Service
 
 	svc snapshot.Service
-	// was and witnesses run parallel to svc.Backends. A new backend's entry in was is nil.
-	was       []*snapshot.Backend
-	witnesses []witness
-	progress  Progress
+	// These run parallel to svc.Backends. A new backend's entry in was is nil. gone marks the dead, and charged those
+	// whose deadline has cost them connections in this step.
+	was           []*snapshot.Backend
+	evidence      []evidence
+	gone, charged []bool
+	// table is nil until editTable, since a maglev table is not built for a service in which nothing goes on.
+	table *lists
+	// moved says that a bucket has got another current backend.
+	moved    bool
+	progress Progress
 }
 
 func (s *step) run(aliases map[netip.Addr]netip.Addr) {
 	s.svc.Frontend = frontend(s.cfg, s.in.Overrides.Stages)
-	if s.old != nil && reshaped(&s.old.Frontend, &s.svc.Frontend) != "" {
+	if s.old != nil && reshaped(&s.old.Frontend, &s.svc.Frontend) != "" && !s.in.keepsOldTable(s.old, &s.svc.Frontend) {
 		s.old = nil
 	}
 	s.listBackends(aliases)
 	s.judgeHealth()
+	if s.old != nil {
+		s.svc.Current, s.svc.Previous = s.carryList(s.old.Current), s.carryList(s.old.Previous)
+		s.svc.Change, s.svc.Holding = s.old.Change, s.old.Holding
+	}
+	s.chooseSlots()
+	s.gone, s.charged = make([]bool, len(s.was)), make([]bool, len(s.was))
+	for i := range s.gone {
+		s.gone[i] = s.dead(i)
+	}
+	s.reshape()
 	if s.svc.Table == site.Adaptive {
 		s.adaptive()
 	} else {
 		s.maglev()
+	}
+	s.followStrays()
+	s.finishDrains()
+	s.storeTable()
+}
+
+// editTable returns the service's table, to be changed.
+func (s *step) editTable() *lists {
+	switch {
+	case s.table != nil:
+	case s.old == nil:
+		s.table = blankLists(snapshot.ShapeOf(&s.svc.Frontend, s.keys.next).Size())
+	default:
+		s.table = s.carry(s.old.AllSlots())
+	}
+	return s.table
+}
+
+// storeTable puts the table into the fields of format 1, and into Lists where those cannot say all of it.
+func (s *step) storeTable() {
+	svc := &s.svc
+	svc.Slots, svc.Lists = nil, nil
+	if s.moved && svc.ListsSince > 0 {
+		svc.Moved = s.sequence
+	}
+	if s.table == nil {
+		return
+	}
+	switch all := s.table.finish(); {
+	case svc.Table == site.Adaptive && len(all.More) == 0:
+		svc.Slots = all
+	case svc.Table == site.Adaptive && !s.table.own:
+		svc.Slots, svc.Lists = s.old.Slots, all
+	case svc.Table == site.Adaptive:
+		svc.Slots, svc.Lists = &snapshot.Slots{Current: all.Current, Previous: all.Previous, Changed: all.Changed}, all
+	case svc.ListsSince > 0 && anyBackend(all.Previous):
+		svc.Lists = all
 	}
 }
 
@@ -47,9 +101,9 @@ func (s *step) drainDeadline() time.Duration {
 	return cmp.Or(s.cfg.DrainDeadline, site.DefaultDrainDeadline)
 }
 
-// secondHop reports whether a previous slot is of any use to the service. Without one, buckets move at once.
+// secondHop reports whether holders are of any use to the service. Without them, buckets move at once.
 func (s *step) secondHop() bool {
-	return !s.in.instant && hasFlows(&s.svc.Frontend) && slices.ContainsFunc(s.witnesses, func(w witness) bool { return w.agent })
+	return !s.in.instant && hasFlows(&s.svc.Frontend) && slices.ContainsFunc(s.evidence, func(e evidence) bool { return e.agent })
 }
 
 // hasFlows reports whether a service's connections depend on their buckets.

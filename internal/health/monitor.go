@@ -141,20 +141,22 @@ func (m *Monitor) setTunnels() {
 	m.tunnels = tunnels
 }
 
-// Verdicts returns the verdict of every checked backend that has one yet.
+// Verdicts returns the verdict of every checked backend that has one yet, or is suspect.
 func (m *Monitor) Verdicts() map[site.Membership]site.Verdict {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	verdicts := make(map[site.Membership]site.Verdict, len(m.members))
 	for member, c := range m.members {
-		if c.tally.State != "" {
-			verdicts[member] = c.tally.Verdict
+		verdict := c.tally.Verdict
+		verdict.Suspect = c.tally.suspect()
+		if verdict.State != "" || verdict.Suspect {
+			verdicts[member] = verdict
 		}
 	}
 	return verdicts
 }
 
-// Changed fires when the State of a verdict changes, and when the routes change what Probers returns.
+// Changed fires when the State or Suspect of a verdict changes, and when the routes change what Probers returns.
 func (m *Monitor) Changed() <-chan struct{} { return m.changed }
 
 func (m *Monitor) notify() { wait.Wake(m.changed) }
@@ -259,9 +261,9 @@ func (m *Monitor) run(ctx context.Context, c *check, ahead bool) {
 }
 
 func (m *Monitor) record(c *check, got result, now time.Time) {
-	was := c.tally.State
+	was := c.tally
 	c.tally = c.tally.add(got, c.Rise, c.Fall, now)
-	if c.tally.State != was {
+	if c.tally.State != was.State || c.tally.suspect() != was.suspect() {
 		m.log.Debug("health changed", "backend", c.address, "state", c.tally.State, "cause", c.tally.Cause)
 		m.notify()
 	}

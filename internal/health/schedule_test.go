@@ -50,6 +50,10 @@ func TestKilledBackendIsJudgedWithinFallIntervals(t *testing.T) {
 				m.Set(services(service("web", defaults, loopback)))
 				<-m.Changed()
 				<-m.Changed()
+				if verdict := m.Verdicts()[site.Membership{Service: "web", Backend: loopback}]; !verdict.Suspect || verdict.State != site.Up {
+					t.Errorf("after one failure the verdict is %+v", verdict)
+				}
+				<-m.Changed()
 				if took := time.Since(killed); took > 3*defaults.Interval || took < 2*defaults.Interval || failures != 3 {
 					t.Errorf("silent %v: judged after %v and %d failures", silent, took, failures)
 				}

@@ -57,6 +57,8 @@ type Server struct {
 	stop      context.CancelFunc
 	running   sync.WaitGroup
 	unhealthy atomic.Bool
+	// echoing has the open connections to EchoPort, by client.
+	echoing sync.Map
 }
 
 // NewServer returns a stopped Server, which answers with this name. It ends with the lab.
@@ -68,6 +70,13 @@ func (l *Lab) NewServer(name string, n *netns.Namespace) *Server {
 
 // SetHealthy chooses between 200, the default, and 503 for /healthz.
 func (s *Server) SetHealthy(healthy bool) { s.unhealthy.Store(!healthy) }
+
+// Hangup closes a client's connection to EchoPort from this side, which then keeps it in TIME_WAIT.
+func (s *Server) Hangup(client netip.AddrPort) {
+	if conn, found := s.echoing.Load(client.String()); found {
+		_ = conn.(net.Conn).Close() // the client notices
+	}
+}
 
 // Stop closes every socket, as if the application had died.
 func (s *Server) Stop() {
@@ -148,6 +157,8 @@ func (s *Server) serveEcho(ctx context.Context) error {
 				if tcp, ok := conn.(*net.TCPConn); ok {
 					_ = tcp.SetKeepAlive(false) // an idle connection must send nothing at all
 				}
+				s.echoing.Store(conn.RemoteAddr().String(), conn)
+				defer s.echoing.CompareAndDelete(conn.RemoteAddr().String(), conn)
 				_, _ = conn.Write(s.answer(conn.RemoteAddr().String(), ""))
 				// The wrappers rule out splice, which takes a pipe for each connection.
 				_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 4096))

@@ -4,6 +4,7 @@ package report
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -20,10 +21,14 @@ const (
 	DetailsEntries Feature = "entry-details"
 	// NamesSources says that its reports have Sources.
 	NamesSources Feature = "tunnel-sources"
+	// FollowsHolders says that as a backend it follows lists of holders, and as a balancer answers Receipt.Probe.
+	FollowsHolders Feature = "holders"
 )
 
 // Features returns those of this version.
-func Features() []Feature { return []Feature{KeepsIntent, DetailsEntries, NamesSources} }
+func Features() []Feature {
+	return []Feature{KeepsIntent, DetailsEntries, NamesSources, FollowsHolders}
+}
 
 // Report is what an agent tells the conductor.
 type Report struct {
@@ -32,6 +37,8 @@ type Report struct {
 	Version string      `json:"version"`
 	// Run is chosen at random by each run of an agent.
 	Run string `json:"run,omitempty"`
+	// Serial rises with each report of a run, so that one which was held up cannot undo a later one.
+	Serial uint64 `json:"serial,omitempty"`
 	// Engines are those that a balancer has.
 	Engines []site.Engine `json:"engines,omitempty"`
 	// Features are what the agent can do beyond what those of format 1 could.
@@ -58,14 +65,25 @@ type Report struct {
 	Problems []string `json:"problems,omitempty"`
 	// Usage is set by a backend once it has listed its connections.
 	Usage *site.Usage `json:"usage,omitempty"`
+	// Reached says whether each address of the last Receipt.Probe answers through the tunnel, once that is known.
+	Reached map[netip.Addr]bool `json:"reached,omitempty"`
 	// Load is the host's CPU use, from 0 to 1.
 	Load *float64 `json:"load,omitempty"`
 }
+
+// TrustTime is how long Receipt.Fresh holds. It spans two reports, and is shorter than default checks take from their
+// first failure to a verdict.
+const TrustTime = 2500 * time.Millisecond
 
 // Receipt is the conductor's answer to a Report.
 type Receipt struct {
 	// Settled is the newest snapshot that every agent has applied.
 	Settled uint64 `json:"settled"`
+	// Fresh says that the agent has the newest snapshot, and that none of its tables is about to change unprepared.
+	// For TrustTime from when it sent the report, its redirector may reset a connection that no backend claims.
+	Fresh bool `json:"fresh,omitempty"`
+	// Probe lists the backends that a balancer should probe: those that the conductor has lost, and one that it has not.
+	Probe []netip.Addr `json:"probe,omitempty"`
 	// Labels are those of the Kubernetes node that has the agent's name. They are nil if no such node is known.
 	Labels map[string]string `json:"labels,omitzero"`
 }

@@ -1,78 +1,106 @@
 package sim
 
 import (
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"time"
 
 	"fairlead/internal/decide"
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
-	"fairlead/internal/table"
 )
 
-// Policy is a way of spreading connections.
-type Policy string
-
-// The policies. Each of the last three is Adaptive with the conductor misled, so that one of its rules has no effect.
-const (
-	ECMP        Policy = "plain ECMP"
-	MaglevAlone Policy = "Maglev alone"
-	NoReports   Policy = "two slots without reports"
-	Maglev      Policy = "Fairlead, maglev"
-	Adaptive    Policy = "Fairlead, adaptive"
-
-	NoPrepare   Policy = "swap without waiting for balancers"
-	LateReports Policy = "trust late reports"
-	NoGrace     Policy = "report without a grace period"
-)
-
-// Churn is a run of planned changes under traffic. It advances by the second.
+// Churn is a run of changes and faults under traffic. It advances by the second. The conductor is decide.State, driven
+// as the daemon drives it; agents, redirectors, checks and the network are modelled.
 type Churn struct {
-	Seed     uint64
-	Policy   Policy
+	Seed  uint64
+	Table site.Table
+	// Buckets is the size of an adaptive table. Clients use only so many of a maglev table's, which keeps a dense run short.
 	Buckets  int
 	Backends int
 	Changes  int
-	// Between is the mean time between two changes.
+	// Between is the mean time between two changes, and also between two faults.
 	Between time.Duration
-	// Rate is the number of new connections a second, and Long the share of them that live for hours.
+	// Rate is the number of short connections that open in a second.
 	Rate int
-	Long float64
+	// PerBucket is the number of long-lived ones. Each is replaced when it ends, which takes LongLife in the median.
+	PerBucket float64
+	LongLife  time.Duration
 	// AgentLag and ReportLag are the longest that a snapshot and a report take to arrive. Reports overtake each other.
 	AgentLag, ReportLag time.Duration
+	// Faults adds wrong verdicts, deaths, partitions, paused agents and lost state.
+	Faults bool
+	// Reshapes adds changes of hash, size, kind of table and key, and Takeover starts behind another balancer.
+	Reshapes, Takeover bool
+	// Without names a rule to take out.
+	Without Rule
 }
+
+// Rule is a safety rule. Each is taken out by misleading the conductor, or by changing the model of the redirector.
+type Rule string
+
+// The rules.
+const (
+	Prepare       Rule = "a swap waits until its backend is a holder everywhere"
+	FreshReports  Rule = "only a report from after a bucket's last change counts"
+	Grace         Rule = "a report waits for handshakes to finish"
+	Lists         Rule = "a bucket has more than one holder"
+	AskBalancers  Rule = "a holder is dead only if the balancers cannot reach it"
+	ReportsAdd    Rule = "reports add holders"
+	Learning      Rule = "while connections may be unreported, none is reset"
+	Trust         Rule = "only a host that knows that its tables are the newest resets"
+	Wavering      Rule = "none resets while a backend may be about to fail"
+	OldTable      Rule = "a change of shape keeps the old table"
+	ClosedSockets Rule = "a closed socket hides no live one"
+	SecondHop     Rule = "there is a second hop at all"
+)
+
+// Rules lists them all.
+var Rules = []Rule{Prepare, FreshReports, Grace, Lists, AskBalancers, ReportsAdd, Learning, Trust, Wavering, OldTable, ClosedSockets, SecondHop}
 
 // ChurnResult is what came of a Churn.
 type ChurnResult struct {
+	// Broken counts the connections on living backends that were reset, or that got no packet through for giveUpTime.
 	Connections, Broken int
-	// LongLived counts the connections that were open during a change, and LongBroken those of them that broke.
-	LongLived, LongBroken int
-	// SecondHop is the share of packets that took one, if every connection sends at the same rate.
-	SecondHop float64
-	// Arrived says that once all connections had closed, the table reached its goal and every drain ended.
+	// Packets counts one a second for each connection. Of those that were PassedOn, Asked sums the holders visited.
+	Packets, PassedOn, Asked int
+	// Stalled counts those that were dropped, for TCP to send again.
+	Stalled int
+	// LongestList is the most holders that a bucket had.
+	LongestList int
+	// Arrived says that once faults had ended and connections closed, the table reached its goal, every drain ended,
+	// and the site had the services that were last applied.
 	Arrived bool
 }
 
-const (
-	balancers = 3
-	grace     = 5 * time.Second
-	// handshake is the longest that a connection stays out of its backend's list of sockets.
-	handshake = 5 * time.Second
-)
-
-type connection struct {
-	hash          uint32
-	backend       int
-	visible, ends time.Time
-	sawChange     bool
+// Add sums two results.
+func (r *ChurnResult) Add(o ChurnResult) {
+	r.Connections, r.Broken, r.Stalled = r.Connections+o.Connections, r.Broken+o.Broken, r.Stalled+o.Stalled
+	r.Packets, r.PassedOn, r.Asked = r.Packets+o.Packets, r.PassedOn+o.PassedOn, r.Asked+o.Asked
+	r.LongestList = max(r.LongestList, o.LongestList)
 }
 
-// published is a snapshot with its columns in terms of backend numbers, -1 for none.
-type published struct {
-	*snapshot.Snapshot
-	current, previous []int
+const balancerCount = 3
+
+type churn struct {
+	Churn
+	// Each has its own stream, so that a run without a rule meets the same changes, faults and traffic.
+	changes, faults, traffic, delays *rand.Rand
+	now                              time.Time
+
+	// The operator's wishes.
+	weights []int
+	shape   snapshot.Shape
+	stage   site.Stage
+
+	conductor           conductor
+	balancers, backends []*host
+	inFlight            []delivery
+	clients
+	result ChurnResult
 }
 
 // delivery is something on its way.
@@ -81,58 +109,45 @@ type delivery struct {
 	do func()
 }
 
-type churn struct {
-	Churn
-	// Changes, traffic and delays each have their own stream, so that every policy meets the same changes and traffic.
-	changes, traffic, delays *rand.Rand
-	now                      time.Time
-
-	weights  []int
-	in       decide.Inputs
-	latest   *published
-	progress decide.Progress
-	// agents are the balancers and then the backends. Each has a snapshot, and the conductor a belief about it.
-	agents   []*published
-	reported []uint64
-	// settled is what was settled at each second.
-	settled  []uint64
-	inFlight []delivery
-
-	open          []connection
-	packets, hops int
-	result        ChurnResult
-}
-
 // Run carries the run out.
 func (c Churn) Run() ChurnResult {
-	w := &churn{Churn: c, changes: newRand(c.Seed, 1), traffic: newRand(c.Seed, 2), delays: newRand(c.Seed, 3), now: epoch}
-	w.weights = slices.Concat(slices.Repeat([]int{1}, c.Backends), slices.Repeat([]int{-1}, c.Backends/2))
-	w.in.Redirectors = map[string]decide.Redirector{}
-	for n := range w.weights {
-		if c.Policy != ECMP && c.Policy != MaglevAlone {
-			w.in.Redirectors[backendName(n)] = decide.Redirector{}
-		}
+	w := &churn{
+		Churn: c, changes: newRand(c.Seed, 1), faults: newRand(c.Seed, 2), traffic: newRand(c.Seed, 3), delays: newRand(c.Seed, 4),
+		now: epoch, shape: snapshot.Shape{Table: c.Table, Hash: site.HashFlow, Buckets: c.Buckets}, stage: site.Live,
+		weights: slices.Concat(slices.Repeat([]int{1}, c.Backends), slices.Repeat([]int{-1}, c.Backends/2)),
 	}
-	w.configure()
-	w.decide()
-	w.agents = slices.Repeat([]*published{w.latest}, balancers+len(w.weights))
-	w.reported = make([]uint64, len(w.agents))
+	if c.Takeover {
+		w.stage = site.Standby
+	}
+	w.conductor.file = w.spec()
+	w.startConductor()
+	for n := range balancerCount {
+		w.balancers = append(w.balancers, &host{name: fmt.Sprint("lb", n), role: site.RoleBalancer})
+	}
+	for n := range w.weights {
+		w.backends = append(w.backends, &host{name: backendName(n), role: site.RoleBackend, number: n})
+	}
+	for w.conductor.Snapshot.Services[0].ListsSince == 0 || !w.inStep() {
+		w.second()
+	}
+	w.startClients()
+	if c.Takeover {
+		w.takeOver()
+	}
 
-	for left := c.Changes; left > 0; {
-		if w.changes.Float64()*c.Between.Seconds() < 1 {
-			w.change()
+	for left := c.Changes; left > 0; w.second() {
+		if w.changes.Float64()*c.Between.Seconds() < 1 && w.change() {
 			left--
 		}
-		w.second(c.Rate)
+		if c.Faults && w.faults.Float64()*c.Between.Seconds() < 1 {
+			w.fault()
+		}
 	}
-	for range 3 * (c.AgentLag + c.ReportLag + grace) / time.Second {
-		w.second(c.Rate)
-	}
-	w.result.SecondHop = float64(w.hops) / float64(max(1, w.packets))
-
-	w.open = nil
-	for range 40 * (c.AgentLag + c.ReportLag + grace) / time.Second {
-		if w.second(0); w.arrived() {
+	w.wait(longestFault + giveUpTime)
+	w.stopClients()
+	for range 20 * time.Minute / time.Second {
+		w.second()
+		if w.arrived() {
 			w.result.Arrived = true
 			break
 		}
@@ -140,47 +155,28 @@ func (c Churn) Run() ChurnResult {
 	return w.result
 }
 
+func (w *churn) wait(d time.Duration) {
+	for range d / time.Second {
+		w.second()
+	}
+}
+
+func (w *churn) hosts() []*host { return slices.Concat(w.balancers, w.backends) }
+
+// inStep reports whether every host has the newest snapshot, and the service is done with starting.
+func (w *churn) inStep() bool {
+	s := w.conductor.Snapshot
+	return s.Services[0].Direct && !slices.ContainsFunc(w.hosts(), func(h *host) bool { return h.view == nil || h.view.ID != s.ID })
+}
+
 func (w *churn) arrived() bool {
-	draining := slices.ContainsFunc(w.latest.Services[0].Backends, func(b snapshot.Backend) bool { return b.Weight == 0 && !b.Drain.Done })
-	return w.progress == decide.Progress{} && !draining
+	svc := &w.conductor.Snapshot.Services[0]
+	draining := slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool { return b.Weight == 0 && !b.Drain.Done })
+	return w.inStep() && w.conductor.Progress[serviceName] == decide.Progress{} && !draining &&
+		svc.Other == nil && svc.Strays == nil && !svc.Learning() && envelope.Same(w.conductor.Intent.File, w.conductor.published)
 }
 
-// change adds, removes or reweights a backend, or drains or undrains several.
-func (w *churn) change() {
-	r := w.changes
-	for range 1 + r.IntN(3)*r.IntN(2) {
-		n, active := r.IntN(len(w.weights)), 0
-		for _, weight := range w.weights {
-			active += min(1, max(0, weight))
-		}
-		if choice := r.IntN(3); w.weights[n] <= 0 || choice == 0 || 2*active <= w.Backends+1 {
-			w.weights[n] = 1 + r.IntN(3)
-		} else {
-			w.weights[n] = 1 - choice
-		}
-	}
-	w.configure()
-	for i := range w.open {
-		if c := &w.open[i]; !c.sawChange {
-			c.sawChange = true
-			w.result.LongLived++
-		}
-	}
-}
-
-func (w *churn) configure() {
-	kind := site.Adaptive
-	if w.Policy == Maglev || w.Policy == MaglevAlone || w.Policy == ECMP {
-		kind = site.Maglev
-	}
-	w.in.Spec = configure(kind, w.Buckets, w.weights)
-	if w.Policy == NoReports {
-		// The conductor expects no reports for a session service.
-		w.in.Spec.Services[0].Hash = site.HashSession
-	}
-}
-
-func (w *churn) second(rate int) {
+func (w *churn) second() {
 	w.now = w.now.Add(time.Second)
 	due := w.inFlight
 	w.inFlight = nil
@@ -192,12 +188,12 @@ func (w *churn) second(rate int) {
 		}
 	}
 	w.decide()
-	w.settled = append(w.settled, w.in.Settled)
-	for range rate {
-		w.connect()
-	}
+	w.openAndClose()
 	w.forward()
 	w.report()
+	for _, h := range w.hosts() {
+		w.fetch(h)
+	}
 }
 
 // send delivers mostly at once and sometimes very late, as a network with a struggling host does.
@@ -206,113 +202,104 @@ func (w *churn) send(longest time.Duration, do func()) {
 	w.inFlight = append(w.inFlight, delivery{w.now.Add(delay), do})
 }
 
-func (w *churn) decide() {
-	var prev *snapshot.Snapshot
-	if w.latest != nil {
-		prev, w.in.Settled = w.latest.Snapshot, slices.Min(w.reported)
-		if w.Policy == NoPrepare {
-			w.in.Settled = prev.Sequence
-		}
+func (w *churn) spec() *site.Spec {
+	spec := configure(w.shape.Table, w.shape.Buckets, w.weights)
+	svc := &spec.Services[0]
+	svc.Hash, svc.Stage = w.shape.Hash, w.stage
+	svc.Health = &site.HealthCheck{Probe: site.ProbeTCP, Port: 80, Interval: 2 * time.Second, Timeout: time.Second, Rise: 2, Fall: 3}
+	if w.stage == site.Canary {
+		svc.Canary = []string{"lb0"}
 	}
-	next, progress := decide.Advance(prev, w.in, w.now)
-	if w.progress = progress[serviceName]; next == prev {
-		return
-	}
-	p := w.columns(next)
-	w.latest = p
-	for i := range w.agents {
-		w.send(w.AgentLag, func() {
-			if p.Sequence > w.agents[i].Sequence {
-				w.agents[i] = p
-			}
-		})
-	}
+	return spec
 }
 
-func (w *churn) columns(s *snapshot.Snapshot) *published {
-	p, svc := &published{Snapshot: s}, &s.Services[0]
-	if w.Policy == ECMP {
-		for n, weight := range w.weights {
-			p.current = append(p.current, slices.Repeat([]int{n}, max(0, weight))...)
-		}
-		p.previous = slices.Repeat([]int{-1}, len(p.current))
-		return p
+// takeOver moves the VIP in from a balancer that has sent each connection to any backend.
+func (w *churn) takeOver() {
+	for _, w.stage = range []site.Stage{site.Canary, site.Live} {
+		w.wait(20 * time.Second)
+		w.apply()
 	}
-	current, previous := svc.Columns()
-	number := func(column []uint16, bucket int) int {
-		if column == nil || column[bucket] == table.None {
-			return -1
-		}
-		return backendNumber(svc.Backends[column[bucket]].Address)
-	}
-	for bucket := range current {
-		p.current, p.previous = append(p.current, number(current, bucket)), append(p.previous, number(previous, bucket))
-	}
-	return p
+	w.wait(10 * time.Second)
+	w.foreign = false
+	// The last strays reach every host before the faults begin.
+	w.wait(time.Minute)
 }
 
-func (p *published) bucket(hash uint32) int { return int(hash) % len(p.current) }
-
-func (w *churn) connect() {
-	r, life := w.traffic, shortLife
-	if r.Float64() < w.Long {
-		life = longLife
-	}
-	c := connection{hash: r.Uint32(), visible: w.now.Add(time.Duration(r.Int64N(int64(handshake)))), ends: w.now.Add(lifetime(r, life))}
-	via := w.agents[r.IntN(balancers)]
-	c.backend = via.current[via.bucket(c.hash)]
-	w.open = append(w.open, c)
-	w.result.Connections++
-}
-
-// forward sends a packet of every connection through every balancer, since routers may choose any.
-func (w *churn) forward() {
-	w.open = slices.DeleteFunc(w.open, func(c connection) bool {
-		if !c.ends.After(w.now) {
-			return true
-		}
-		for _, via := range w.agents[:balancers] {
-			switch w.packets++; c.backend {
-			case via.current[via.bucket(c.hash)]:
-			case via.previous[via.bucket(c.hash)]:
-				w.hops++
-			default:
-				if w.result.Broken++; c.sawChange {
-					w.result.LongBroken++
-				}
-				return true
-			}
-		}
+// change adds, removes or reweights backends, drains or undrains several, or reshapes the table. It reports false if
+// the operator is waiting for a conductor to get its state back.
+func (w *churn) change() bool {
+	r := w.changes
+	switch {
+	case w.conductor.blank:
 		return false
-	})
+	case w.Reshapes && r.IntN(6) == 0:
+		w.reshape()
+	default:
+		for range 1 + r.IntN(3)*r.IntN(2) {
+			n, active := r.IntN(len(w.weights)), 0
+			for _, weight := range w.weights {
+				active += min(1, max(0, weight))
+			}
+			if choice := r.IntN(3); w.weights[n] <= 0 || choice == 0 || 2*active <= w.Backends+1 {
+				w.weights[n] = 1 + r.IntN(3)
+			} else {
+				w.weights[n] = 1 - choice
+			}
+		}
+	}
+	w.apply()
+	return true
 }
 
-// report has each agent report, on average every other second unless reports are prompt.
-func (w *churn) report() {
-	read := len(w.settled) - 1 - int(grace/time.Second)
-	if w.Policy == NoGrace {
-		read = len(w.settled) - 1
+func (w *churn) reshape() {
+	switch r := w.changes; r.IntN(4) {
+	case 0:
+		w.shape.Table = site.Tables[r.IntN(2)]
+	case 1:
+		w.shape.Hash = []site.Hash{site.HashFlow, site.HashSource}[r.IntN(2)]
+	case 2:
+		w.shape.Buckets = w.Buckets << r.IntN(3)
+	default:
+		// It is refused while the last one is under way.
+		_, _ = w.conductor.Rekey(site.Key{byte(r.Uint32()), byte(r.Uint32()), 1}, true)
 	}
-	lists := make([]map[int]uint32, len(w.weights))
-	for i, agent := range w.agents {
-		if w.ReportLag > 0 && w.delays.IntN(2) == 0 {
-			continue
+}
+
+const (
+	longestFault = 60 * time.Second
+	// longestOutage is how long faults in a row may keep a host from news. Connections that stall meanwhile need the rest
+	// of giveUpTime, for late snapshots and reports.
+	longestOutage = 70 * time.Second
+)
+
+func (w *churn) fault() {
+	r := w.faults
+	until := w.now.Add(time.Duration(r.Int64N(int64(longestFault))))
+	for _, h := range w.hosts() {
+		if limit := h.informed.Add(longestOutage); limit.Before(until) {
+			until = limit
 		}
-		w.send(w.ReportLag, func() { w.reported[i] = agent.Sequence })
-		n := i - balancers
-		if n < 0 || read < 0 || len(w.in.Redirectors) == 0 {
-			continue
-		}
-		lists[n] = map[int]uint32{}
-		usage := &site.Usage{Settled: w.settled[read], Services: map[string]map[int]uint32{serviceName: lists[n]}}
-		if w.Policy == LateReports {
-			usage.Settled = math.MaxUint64
-		}
-		w.send(w.ReportLag, func() { w.in.Redirectors[backendName(n)] = decide.Redirector{Usage: usage} })
 	}
-	for _, c := range w.open {
-		if lists[c.backend] != nil && !c.visible.After(w.now) {
-			lists[c.backend][w.latest.bucket(c.hash)]++
+	backend, anyHost := w.backends[r.IntN(len(w.backends))], w.hosts()[r.IntN(balancerCount+len(w.backends))]
+	switch r.IntN(8) {
+	case 0, 1:
+		backend.failsChecks = until
+	case 2:
+		backend.dead = until
+		w.forget(backend)
+	case 3:
+		anyHost.cutOff = until
+	case 4:
+		anyHost.paused = until
+	case 5:
+		for _, h := range w.backends {
+			h.cutOff = until
 		}
+	case 6:
+		for _, h := range w.hosts() {
+			h.cutOff = until
+		}
+	default:
+		w.startConductor()
 	}
 }

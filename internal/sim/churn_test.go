@@ -2,47 +2,78 @@ package sim
 
 import (
 	"fmt"
-	"os"
+	"runtime"
 	"testing"
-	"text/tabwriter"
 	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fairlead/internal/site"
 )
 
-// tight is a run in which mistakes show: a small table, quick changes and slow agents.
-func tight(policy Policy, seed uint64) Churn {
-	return Churn{
-		Seed: seed, Policy: policy, Buckets: 64, Backends: 6, Changes: 30, Between: 15 * time.Second,
-		Rate: 3, Long: 0.003, AgentLag: 30 * time.Second, ReportLag: 60 * time.Second,
+var densities = []float64{0.1, 4, 64}
+
+// hostile is a run in which mistakes show: a small table, quick changes, every kind of fault, and for most seeds slow agents.
+func hostile(kind site.Table, seed uint64) Churn {
+	run := Churn{
+		Seed: seed, Table: kind, Buckets: 64, Backends: 6, Changes: 20, Between: 15 * time.Second,
+		Rate: 3, PerBucket: densities[seed%3], LongLife: 10 * time.Minute,
+		Faults: true, Reshapes: seed%2 == 0, Takeover: seed%5 == 0,
+	}
+	run.AgentLag = []time.Duration{0, 2 * time.Second, 10 * time.Second, 30 * time.Second}[seed%4]
+	run.ReportLag = []time.Duration{0, 0, time.Second, 2 * time.Second, 5 * time.Second, 20 * time.Second, time.Minute}[seed%7]
+	return run
+}
+
+func runSeeds(tb testing.TB, kind site.Table, seeds int) (total ChurnResult) {
+	results := make([]ChurnResult, seeds)
+	var runs errgroup.Group
+	runs.SetLimit(runtime.GOMAXPROCS(0))
+	for seed := range results {
+		runs.Go(func() error { results[seed] = hostile(kind, uint64(seed)).Run(); return nil })
+	}
+	_ = runs.Wait()
+	for seed, got := range results {
+		if got.Broken > 0 || !got.Arrived || got.PassedOn == 0 {
+			tb.Errorf("%s, seed %d: %+v; want none broken, and every change complete once the connections close", kind, seed, got)
+		}
+		total.Add(got)
+	}
+	return total
+}
+
+func TestNothingButDeathEndsAConnection(t *testing.T) {
+	for _, kind := range site.Tables {
+		t.Run(string(kind), func(t *testing.T) { runSeeds(t, kind, 12) })
 	}
 }
 
-func TestNoPlannedChangeStrandsAConnection(t *testing.T) {
-	for policy, seeds := range map[Policy]uint64{Adaptive: 100, Maglev: 10} {
-		t.Run(string(policy), func(t *testing.T) {
-			for seed := range seeds {
-				run := tight(policy, seed)
-				if seed%2 == 1 {
-					run.AgentLag, run.ReportLag, run.Long = 5*time.Second, 2*time.Second, 0
-				}
-				got := run.Run()
-				if got.Broken > 0 || !got.Arrived || got.Connections == 0 {
-					t.Errorf("seed %d: %+v; want none broken, and every change complete once the connections close", seed, got)
-				}
-			}
-		})
+// revealing returns a run that is likely to show a rule's absence. Two rules matter only where the conductor is sure of
+// its fleet, which it seldom is in a hostile run, and only to connections that open within a second or two of a change.
+func revealing(rule Rule, seed uint64) Churn {
+	run := hostile(site.Adaptive, seed)
+	run.PerBucket = min(run.PerBucket, 4)
+	switch rule {
+	case Grace:
+		run.PerBucket, run.Faults, run.AgentLag, run.ReportLag = 0, false, 0, 0
+	case Wavering:
+		run.PerBucket, run.Rate, run.Changes, run.Between = 4, 30, 2, time.Minute
+		run.Reshapes, run.Takeover, run.AgentLag, run.ReportLag = false, false, 4*time.Second, 4*time.Second
+	default:
 	}
+	return run
 }
 
-func TestEachSafeguardIsNeeded(t *testing.T) {
-	for _, policy := range []Policy{NoPrepare, LateReports, NoGrace, NoReports, MaglevAlone, ECMP} {
-		t.Run(string(policy), func(t *testing.T) {
+func TestEachSafetyRuleIsNeeded(t *testing.T) {
+	for _, rule := range Rules {
+		t.Run(string(rule), func(t *testing.T) {
+			t.Parallel()
 			for seed := range uint64(300) {
-				run := tight(policy, seed)
-				if policy == NoGrace {
-					// Only prompt agents report before a handshake is over.
-					run.AgentLag, run.ReportLag = 0, 0
-				}
-				if run.Run().Broken > 0 {
+				run := revealing(rule, seed)
+				sound := run
+				run.Without = rule
+				if run.Run().Broken > 0 && sound.Run().Broken == 0 {
+					t.Logf("seed %d breaks connections without it, and none with it", seed)
 					return
 				}
 			}
@@ -51,19 +82,32 @@ func TestEachSafeguardIsNeeded(t *testing.T) {
 	}
 }
 
-func BenchmarkBrokenConnectionsUnderChurn(b *testing.B) {
-	out := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(out, "\nsimulated policy\tconnections\tbroken\tof those open at a change\tpackets on the second hop")
-	for _, policy := range []Policy{ECMP, MaglevAlone, NoReports, Maglev, Adaptive} {
-		got := Churn{
-			Seed: 1, Policy: policy, Buckets: 4096, Backends: 20, Changes: 50, Between: 2 * time.Minute,
-			Rate: 50, Long: 0.002, AgentLag: 30 * time.Second, ReportLag: 60 * time.Second,
-		}.Run()
-		fmt.Fprintf(out, "%s\t%d\t%d\t%.2f%%\t%.2f%%\n", policy, got.Connections, got.Broken,
-			100*float64(got.LongBroken)/float64(got.LongLived), 100*got.SecondHop)
+func BenchmarkThousandHostileSeeds(b *testing.B) {
+	for _, kind := range site.Tables {
+		b.Run(string(kind), func(b *testing.B) { reportChurn(b, runSeeds(b, kind, 1000)) })
 	}
-	if err := out.Flush(); err != nil {
-		b.Fatal(err)
+}
+
+// BenchmarkPlannedChurn has a change every two minutes, on a site whose agents are prompt.
+func BenchmarkPlannedChurn(b *testing.B) {
+	for _, kind := range site.Tables {
+		for _, density := range densities {
+			b.Run(fmt.Sprint(kind, "/", density), func(b *testing.B) {
+				reportChurn(b, Churn{
+					Seed: 1, Table: kind, Buckets: 512, Backends: 20, Changes: 50, Between: 2 * time.Minute,
+					Rate: 50, PerBucket: density, LongLife: 10 * time.Minute, AgentLag: 2 * time.Second, ReportLag: 2 * time.Second,
+				}.Run())
+			})
+		}
 	}
+}
+
+func reportChurn(b *testing.B, r ChurnResult) {
 	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(float64(r.Connections), "connections")
+	b.ReportMetric(float64(r.Broken), "broken")
+	b.ReportMetric(100*float64(r.PassedOn)/float64(r.Packets), "%-passed-on")
+	b.ReportMetric(100*float64(r.Stalled)/float64(r.Packets), "%-stalled")
+	b.ReportMetric(float64(r.Asked)/float64(r.PassedOn), "holders-asked")
+	b.ReportMetric(float64(r.LongestList), "longest-list")
 }

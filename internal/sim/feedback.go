@@ -32,7 +32,7 @@ func StandardFeedback() Feedback {
 type Round struct {
 	// Loads are as measured, relative to their mean.
 	Loads []float64
-	// SecondHop is the share of connections that are on a previous backend.
+	// SecondHop is the share of connections that are on a holder.
 	SecondHop float64
 	Broken    int
 }
@@ -91,7 +91,7 @@ func (f Feedback) Run() (rounds []Round) {
 	return rounds
 }
 
-func (w *feedback) slots() *snapshot.Slots { return w.s.Services[0].Slots }
+func (w *feedback) slots() *snapshot.Slots { return w.s.Services[0].AllSlots() }
 
 func (w *feedback) openLong(life time.Duration) held {
 	bucket := w.r.IntN(w.Buckets)
@@ -124,7 +124,7 @@ func (w *feedback) tick() {
 		}
 	}
 	w.held = slices.DeleteFunc(w.held, func(c held) bool {
-		stranded := c.backend != int(after.Current[c.bucket]) && c.backend != int(after.Previous[c.bucket])
+		stranded := !slices.Contains(after.AppendBackends(make([]uint16, 0, 8), c.bucket), uint16(c.backend))
 		if stranded {
 			w.broken++
 		}

@@ -27,7 +27,7 @@ func newRand(seed, stream uint64) *rand.Rand { return rand.New(rand.NewPCG(seed,
 
 func backendName(n int) string { return fmt.Sprint("b", n) }
 
-func backendAddress(n int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)}) }
+func backendAddress(n int) netip.Addr { return netip.AddrFrom4([4]byte{10, 1, byte(n >> 8), byte(n)}) }
 
 // backendNumber is the inverse of backendAddress.
 func backendNumber(address netip.Addr) int {
@@ -40,6 +40,7 @@ func configure(table site.Table, buckets int, weights []int) *site.Spec {
 	svc := site.Service{DrainDeadline: never, Frontend: site.Frontend{
 		Name: serviceName, Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.10/32")}, Protocol: site.TCP,
 		Ports: []site.PortRange{{First: 80, Last: 80}}, Engine: site.XDP, Table: table, Encap: site.GUE, Hash: site.HashFlow,
+		Stage: site.Live, WhenDown: site.Keep,
 	}}
 	if table == site.Adaptive {
 		svc.Buckets = buckets
@@ -49,7 +50,7 @@ func configure(table site.Table, buckets int, weights []int) *site.Spec {
 			svc.Backends = append(svc.Backends, site.Backend{Name: backendName(n), Address: backendAddress(n), Weight: uint32(weight)})
 		}
 	}
-	return &site.Spec{Services: []site.Service{svc}}
+	return &site.Spec{Tunnel: site.Tunnel{Ports: site.DefaultTunnelPorts()}, Services: []site.Service{svc}}
 }
 
 func lifetime(r *rand.Rand, median time.Duration) time.Duration {

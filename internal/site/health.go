@@ -19,6 +19,8 @@ type Verdict struct {
 	Since time.Time
 	// Cause says why the last check failed.
 	Cause string
+	// Suspect says that checks have begun to fail, though not yet enough of them for a verdict.
+	Suspect bool
 }
 
 // HealthState is the outcome of enough checks in a row.

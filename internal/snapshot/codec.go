@@ -1,12 +1,14 @@
 package snapshot
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"fairlead/internal/envelope"
+	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
 
@@ -27,25 +29,25 @@ func Decode(data []byte) (*Snapshot, error) {
 	return s, nil
 }
 
-// maxBuckets bounds the memory that a snapshot's tables take. No site of any release has more.
-const maxBuckets = 1 << 26
+// maxTables bounds the bytes that a snapshot's tables take. It has room for the largest site of any release.
+const maxTables = 1 << 30
 
 // Validate checks what readers of a snapshot take for granted, and unpacks its tables. A snapshot that has been read
 // from JSON cannot be used before that.
 func (s *Snapshot) Validate() error {
-	buckets := 0
+	buckets, room := 0, maxTables
 	for i := range s.Services {
-		buckets += min(max(s.Services[i].Buckets, 0), maxBuckets+1)
+		buckets += min(max(s.Services[i].Buckets, 0), maxTables)
 	}
-	if buckets > maxBuckets {
-		return fmt.Errorf("snapshot %d is %w: its tables have more than the limit of %d buckets in all", s.Sequence, envelope.ErrDamaged, maxBuckets)
+	if bucketSize*buckets > room {
+		return fmt.Errorf("snapshot %d is %w: %w", s.Sequence, envelope.ErrDamaged, errNoRoom)
 	}
 	if s.Intent != nil && s.Intent.File == nil {
 		return fmt.Errorf("snapshot %d is %w: its intent lacks the services file", s.Sequence, envelope.ErrDamaged)
 	}
 	for i := range s.Services {
 		svc := &s.Services[i]
-		err := svc.validate()
+		err := svc.validate(&room)
 		if i > 0 && s.Services[i-1].Name >= svc.Name {
 			err = errors.New("it is listed twice, or out of order")
 		}
@@ -56,7 +58,7 @@ func (s *Snapshot) Validate() error {
 	return nil
 }
 
-func (s *Service) validate() error {
+func (s *Service) validate(room *int) error {
 	for _, p := range s.Addresses {
 		if !p.IsValid() {
 			return errors.New("an address is missing")
@@ -72,10 +74,15 @@ func (s *Service) validate() error {
 		}
 		aliases[b.Alias] = true
 	}
-	if err := s.Slots.validate(s); err != nil {
+	shape, other := ShapeOf(&s.Frontend, site.Key{}), cmp.Or(s.Other, &OtherTable{})
+	if (s.Slots != nil) != (s.Table == site.Adaptive) || (s.Other != nil && other.Slots == nil) {
+		return errors.New("its table is of the wrong kind")
+	}
+	backends := len(s.Backends)
+	if err := cmp.Or(s.Slots.validate(shape, backends, room), s.Lists.validate(shape, backends, room), other.Slots.validate(other.Shape, backends, room)); err != nil {
 		return err
 	}
-	for _, m := range slices.Concat(s.Current, s.Previous) {
+	for _, m := range slices.Concat(s.Current, s.Previous, other.Members) {
 		if !aliases[m.Alias] || m.Weight == 0 {
 			return fmt.Errorf("its table names %v, which is no backend with a weight", m.Alias)
 		}

@@ -29,7 +29,18 @@ func SameIntent(a, b *site.Intent) bool {
 
 // Equal reports whether two services and their tables are the same.
 func (s Service) Equal(o Service) bool {
-	sameSlots := s.Slots.Equal(o.Slots)
-	s.Slots, o.Slots = nil, nil
+	sameSlots := slices.EqualFunc(s.takeSlots(), o.takeSlots(), (*Slots).Equal)
 	return sameSlots && envelope.Same(s, o)
+}
+
+// takeSlots removes the tables from a copy of a service, and returns them.
+func (s *Service) takeSlots() []*Slots {
+	taken := []*Slots{s.Slots, s.Lists, nil}
+	s.Slots, s.Lists = nil, nil
+	if s.Other != nil {
+		other := *s.Other
+		taken[2], other.Slots = other.Slots, nil
+		s.Other = &other
+	}
+	return taken
 }

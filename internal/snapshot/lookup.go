@@ -1,74 +1,33 @@
 package snapshot
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"fairlead/internal/site"
 	"fairlead/internal/table"
 )
 
-// Columns returns the service's two backends for each bucket, as indexes into Backends or table.None. A column that
-// has no backend at all may be nil. The caller must not change them.
-func (s *Service) Columns() (current, previous []uint16) {
-	if s.Slots != nil {
-		return s.Slots.Current, s.Slots.Previous
-	}
-	current, previous = s.column(s.Current), s.column(s.Previous)
-	for bucket, backend := range previous {
-		// A list cannot lose a member without moving other buckets, so one that must get nothing is blanked here.
-		b := &s.Backends[backend]
-		if (current != nil && current[bucket] == backend) || b.Drain.Done || (b.Down && s.Protocol == site.UDP) {
-			previous[bucket] = table.None
-		}
-	}
-	return current, previous
-}
-
-func (s *Service) column(list []table.Member) []uint16 {
-	if len(list) == 0 {
-		return nil
-	}
-	byAlias := make(map[netip.Addr]uint16, len(s.Backends))
-	for i, b := range s.Backends {
-		byAlias[b.Alias] = uint16(i)
-	}
-	index := make([]uint16, len(list))
-	for i, m := range list {
-		index[i] = byAlias[m.Alias]
-	}
-	column := table.Build(list)
-	for bucket, member := range column {
-		column[bucket] = index[member]
-	}
-	return column
-}
-
-// Bucket returns the bucket of a client's packets. It does not hold for packets that the session and quic dissectors
-// route by their payload.
-func (s *Service) Bucket(key site.Key, client netip.AddrPort) int {
-	if s.Table == site.Adaptive {
-		return table.KeyedSlot(key, client, s.Hash, s.Buckets)
-	}
-	return table.Slot(client, s.Hash)
-}
-
 // Destination is where a flow goes. A backend's name is empty where the slot is.
 type Destination struct {
-	Service  string `json:"service"`
-	Bucket   int    `json:"bucket"`
-	Current  string `json:"current"`
-	Previous string `json:"previous"`
+	Service string `json:"service"`
+	Bucket  int    `json:"bucket"`
+	Current string `json:"current"`
+	// Previous is the first of the Holders, which are all other backends that may hold the flow's connection.
+	Previous string   `json:"previous"`
+	Holders  []string `json:"holders,omitempty"`
 }
 
 // Finder looks up flows in a snapshot, building each table once. It is not safe for concurrent use.
 type Finder struct {
 	snapshot *Snapshot
-	columns  map[string][2][]uint16
+	tables   map[string]*Slots
 }
 
 // NewFinder returns a Finder for the snapshot.
-func NewFinder(s *Snapshot) *Finder { return &Finder{s, map[string][2][]uint16{}} }
+func NewFinder(s *Snapshot) *Finder { return &Finder{s, map[string]*Slots{}} }
 
 // Find returns where a flow goes.
 func (f *Finder) Find(flow site.Flow) (Destination, error) {
@@ -83,28 +42,51 @@ func (f *Finder) Find(flow site.Flow) (Destination, error) {
 		if svc.Table == site.Adaptive && f.snapshot.Key == (site.Key{}) {
 			return Destination{}, fmt.Errorf("service %q has an adaptive table, which only the running site knows; ask its conductor", svc.Name)
 		}
-		columns, built := f.columns[svc.Name]
-		if !built {
-			columns[0], columns[1] = svc.Columns()
-			f.columns[svc.Name] = columns
+		if f.tables[svc.Name] == nil {
+			f.tables[svc.Name] = svc.AllSlots()
 		}
-		d := Destination{Service: svc.Name, Bucket: svc.Bucket(f.snapshot.Key, flow.Client)}
-		d.Current, d.Previous = svc.nameIn(columns[0], d.Bucket), svc.nameIn(columns[1], d.Bucket)
+		slots := f.tables[svc.Name]
+		d := Destination{Service: svc.Name, Bucket: ShapeOf(&svc.Frontend, f.snapshot.Key).Bucket(flow.Client)}
+		for _, backend := range svc.AppendPath(nil, slots, d.Bucket, flow.Client) {
+			if name := svc.Backends[backend].Name; backend == slots.Current[d.Bucket] {
+				d.Current = name
+			} else {
+				d.Previous, d.Holders = cmp.Or(d.Previous, name), append(d.Holders, name)
+			}
+		}
 		return d, nil
 	}
 	return Destination{}, fmt.Errorf("no service has %v/%s", flow.VIP, flow.Protocol)
 }
 
-func (s *Service) nameIn(column []uint16, bucket int) string {
-	if column == nil || column[bucket] == table.None {
-		return ""
+// AppendPath appends the backends that may hold a client's connection, once each: those of its bucket in slots, which
+// are the service's, then those of the other table, then those that have reported it.
+func (s *Service) AppendPath(path []uint16, slots *Slots, bucket int, client netip.AddrPort) []uint16 {
+	path = slots.AppendBackends(path, bucket)
+	add := func(backend uint16) {
+		if !slices.Contains(path, backend) {
+			path = append(path, backend)
+		}
 	}
-	return s.Backends[column[bucket]].Name
+	if s.Other != nil {
+		for _, backend := range s.Other.Slots.AppendBackends(make([]uint16, 0, MaxHolders+1), s.Other.Bucket(client)) {
+			add(backend)
+		}
+	}
+	if len(s.Strays) > 0 {
+		stray := uint32(StrayShape.Bucket(client))
+		for i := range s.Backends {
+			if _, found := slices.BinarySearch(s.Strays[s.Backends[i].Address], stray); found {
+				add(uint16(i))
+			}
+		}
+	}
+	return path
 }
 
 // AddressIn returns the address of a bucket's backend in one of the service's columns. It is invalid if there is none.
 func (s *Service) AddressIn(column []uint16, bucket int) netip.Addr {
-	if column == nil || column[bucket] == table.None {
+	if column[bucket] == table.None {
 		return netip.Addr{}
 	}
 	return s.Backends[column[bucket]].Address

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"compress/flate"
@@ -16,24 +17,48 @@ import (
 	"fairlead/internal/table"
 )
 
-// Slots is an adaptive table. Snapshots share it for as long as it stays the same, so it is never changed.
+// MaxHolders is the most holders that a bucket can have.
+const MaxHolders = 15
+
+// Slots holds each bucket's backends, as indexes into the service's Backends or table.None. Snapshots share it for as
+// long as it stays the same, so it is never changed.
 type Slots struct {
-	// Current and Previous hold an index into the service's Backends, or table.None, for each bucket.
+	// Current gets new connections. Previous is the first holder, and More has a column for each further one. No bucket
+	// has a gap among its holders.
 	Current, Previous []uint16
-	// Changed is the snapshot in which a backend last entered each bucket or changed slots in it.
+	More              [][]uint16
+	// Changed is the snapshot in which a backend last entered each bucket or became current in it.
 	Changed []uint64
 
 	once sync.Once
 	text []byte
 }
 
-// Equal reports whether two tables, either of which may be nil, are the same.
-func (s *Slots) Equal(o *Slots) bool {
-	return s == o || (s != nil && o != nil &&
-		slices.Equal(s.Current, o.Current) && slices.Equal(s.Previous, o.Previous) && slices.Equal(s.Changed, o.Changed))
+// Columns returns the current column, and then those of the holders.
+func (s *Slots) Columns() [][]uint16 { return append([][]uint16{s.Current, s.Previous}, s.More...) }
+
+// AppendBackends appends a bucket's current backend and its holders to list.
+func (s *Slots) AppendBackends(list []uint16, bucket int) []uint16 {
+	if s.Current[bucket] != table.None {
+		list = append(list, s.Current[bucket])
+	}
+	for next, n := s.Previous[bucket], 0; next != table.None; n++ {
+		list = append(list, next)
+		if n == len(s.More) {
+			break
+		}
+		next = s.More[n][bucket]
+	}
+	return list
 }
 
-// MarshalText returns the three columns one after another, little-endian, deflated and in base64.
+// Equal reports whether two tables, either of which may be nil, are the same.
+func (s *Slots) Equal(o *Slots) bool {
+	return s == o || (s != nil && o != nil && slices.EqualFunc(s.Columns(), o.Columns(), slices.Equal) && slices.Equal(s.Changed, o.Changed))
+}
+
+// MarshalText returns Current, Previous, Changed and the columns of More one after another, little-endian, deflated and
+// in base64.
 func (s *Slots) MarshalText() ([]byte, error) {
 	s.once.Do(func() {
 		var packed bytes.Buffer
@@ -42,54 +67,76 @@ func (s *Slots) MarshalText() ([]byte, error) {
 		_ = binary.Write(w, binary.LittleEndian, s.Current)
 		_ = binary.Write(w, binary.LittleEndian, s.Previous)
 		_ = binary.Write(w, binary.LittleEndian, s.Changed)
+		for _, column := range s.More {
+			_ = binary.Write(w, binary.LittleEndian, column)
+		}
 		_ = w.Close()
 		s.text = base64.StdEncoding.AppendEncode(nil, packed.Bytes())
 	})
 	return s.text, nil
 }
 
-// UnmarshalText only keeps the text. A few bytes of it can stand for megabytes, so it is not unpacked until the sizes
-// of all the snapshot's tables have been checked.
+// UnmarshalText only keeps the text. A few bytes of it can stand for megabytes, so it is not unpacked until its size is
+// known and there is room for it.
 func (s *Slots) UnmarshalText(text []byte) error {
 	s.once.Do(func() { s.text = bytes.Clone(text) })
 	return nil
 }
 
-// unpack makes the columns from the text, unless they are there.
-func (s *Slots) unpack(buckets int) error {
+// The bytes that a bucket takes: with one holder, and for each further one.
+const (
+	bucketSize = 2 + 2 + 8
+	holderSize = 2
+)
+
+var errNoRoom = fmt.Errorf("the snapshot's tables take more than the limit of %d MiB", maxTables>>20)
+
+// unpack makes the columns from the text unless they are there, and takes what they need from room.
+func (s *Slots) unpack(buckets int, room *int) error {
 	if s.Current != nil {
 		return nil
 	}
-	r := flate.NewReader(base64.NewDecoder(base64.StdEncoding, bytes.NewReader(s.text)))
+	*room -= bucketSize * buckets
+	if *room < 0 {
+		return errNoRoom
+	}
+	r := bufio.NewReader(flate.NewReader(base64.NewDecoder(base64.StdEncoding, bytes.NewReader(s.text))))
 	s.Current, s.Previous, s.Changed = make([]uint16, buckets), make([]uint16, buckets), make([]uint64, buckets)
 	err := cmp.Or(
 		binary.Read(r, binary.LittleEndian, s.Current),
 		binary.Read(r, binary.LittleEndian, s.Previous),
 		binary.Read(r, binary.LittleEndian, s.Changed))
-	if err != nil {
-		return fmt.Errorf("unpack its table of %d buckets: %w", buckets, err)
+	for err == nil {
+		if _, end := r.Peek(1); errors.Is(end, io.EOF) {
+			return nil
+		}
+		*room -= holderSize * buckets
+		if *room < 0 {
+			return errNoRoom
+		}
+		if len(s.More) == MaxHolders-1 {
+			return fmt.Errorf("its table does not end after %d buckets", buckets)
+		}
+		s.More = append(s.More, make([]uint16, buckets))
+		err = binary.Read(r, binary.LittleEndian, s.More[len(s.More)-1])
 	}
-	if _, err := io.ReadFull(r, make([]byte, 1)); !errors.Is(err, io.EOF) {
-		return fmt.Errorf("its table does not end after %d buckets", buckets)
-	}
-	return nil
+	return fmt.Errorf("unpack its table of %d buckets: %w", buckets, err)
 }
 
-func (s *Slots) validate(svc *Service) error {
-	switch {
-	case (s != nil) != (svc.Table == site.Adaptive):
-		return errors.New("its table is of the wrong kind")
-	case s == nil:
+// validate takes nil for no table.
+func (s *Slots) validate(shape Shape, backends int, room *int) error {
+	if s == nil {
 		return nil
 	}
-	if err := (site.Service{Frontend: svc.Frontend}).CheckKey("buckets"); err != nil {
+	svc := site.Service{Frontend: site.Frontend{Table: shape.Table, Buckets: shape.Buckets}}
+	if err := cmp.Or(svc.CheckKey("table"), svc.CheckKey("buckets")); err != nil {
 		return err
 	}
-	if err := s.unpack(svc.Buckets); err != nil {
+	if err := s.unpack(shape.Size(), room); err != nil {
 		return err
 	}
-	stray := func(backend uint16) bool { return backend != table.None && int(backend) >= len(svc.Backends) }
-	if slices.ContainsFunc(s.Current, stray) || slices.ContainsFunc(s.Previous, stray) {
+	unknown := func(backend uint16) bool { return backend != table.None && int(backend) >= backends }
+	if slices.ContainsFunc(s.Columns(), func(column []uint16) bool { return slices.ContainsFunc(column, unknown) }) {
 		return errors.New("its table names a backend that it does not have")
 	}
 	return nil

@@ -33,6 +33,8 @@ type Snapshot struct {
 	Reason  string      `json:"reason"`
 	Tunnel  site.Tunnel `json:"tunnel"`
 	Key     site.Key    `json:"key"`
+	// NextKey is set while the site changes its key.
+	NextKey site.Key `json:"next_key,omitzero"`
 	// Probers are the conductor's addresses from which it checks tunnels. Redirectors accept them as senders.
 	Probers []netip.Addr `json:"probers,omitempty"`
 	// Overrides are already worked into the rest. They travel with it so that a conductor which adopts the snapshot
@@ -80,12 +82,14 @@ type Service struct {
 	Backends []Backend `json:"backends"`
 
 	// Current and Previous are the lists from which the columns of a maglev table are built, in ascending order of
-	// alias. Previous is set only during a Change.
+	// alias. Previous is set only during a Change, and only for a service that keeps to two slots.
 	Current  []table.Member `json:"current"`
 	Previous []table.Member `json:"previous,omitempty"`
 	Change   Change         `json:"change,omitzero"`
 
+	// Slots is an adaptive table, as far as its first holders.
 	Slots *Slots `json:"slots,omitempty"`
+	Holding
 
 	// Dark says that no backend is healthy.
 	Dark bool `json:"dark,omitempty"`
@@ -107,9 +111,9 @@ type Phase string
 
 // The phases, in order.
 const (
-	// Prepared has the coming list in Previous.
+	// Prepared has each bucket's coming backend among its holders.
 	Prepared Phase = "prepared"
-	// Swapped has the old list in Previous.
+	// Swapped has each bucket's old backend among them.
 	Swapped Phase = "swapped"
 	// HandedOver is Swapped once every agent has it and every backend has a redirector. The second hop then carries
 	// old connections, so IPVS deletes its older generations.
@@ -125,7 +129,8 @@ type Backend struct {
 	// Weight is 0 for a backend that is drained, or is no longer configured.
 	Weight uint32 `json:"weight"`
 	// Down says that the backend is out of the table for its health. IPVS deletes it from every generation.
-	Down bool `json:"down,omitempty"`
+	Down  bool       `json:"down,omitempty"`
+	Agent AgentState `json:"agent,omitempty"`
 	// Drain is set while the weight is 0.
 	Drain Drain `json:"drain,omitzero"`
 	// Factor is what load feedback multiplies the weight by. 0 stands for 1.
@@ -145,6 +150,8 @@ type Drain struct {
 	// Expired says that the deadline ended the drain, and Evicted counts the connections that this cost.
 	Expired bool   `json:"expired,omitempty"`
 	Evicted uint64 `json:"evicted,omitempty"`
+	// AtMost says that Evicted is only a bound, from IPVS's entries or an old report.
+	AtMost bool `json:"at_most,omitempty"`
 }
 
 // Gone reports whether balancers should send the backend nothing at all.

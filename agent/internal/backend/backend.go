@@ -7,6 +7,8 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"fairlead/agent/internal/bpfstate"
 	"fairlead/agent/internal/engine"
@@ -16,11 +18,15 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-// Receiver takes the tunnel packets of the services that list this host. It is not safe for concurrent use.
+// Receiver takes the tunnel packets of the services that list this host. Apart from Trust and
+// NewWatcher, it is not safe for concurrent use.
 type Receiver struct {
 	redirector *ebpf.Redirector
 	vips       *localvip.Keeper
 	translator bpfstate.Translator
+	interfaces []string
+	// translates says that a listing has shown a connection that conntrack translates.
+	translates atomic.Bool
 
 	// applied is nil unless the last Apply succeeded.
 	applied  *engine.Desired
@@ -37,7 +43,7 @@ func NewReceiver(name string, config ebpf.RedirectorConfig) (*Receiver, error) {
 	if err != nil {
 		return nil, errors.Join(err, redirector.Close())
 	}
-	return &Receiver{redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}}, nil
+	return &Receiver{redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}, interfaces: config.Interfaces}, nil
 }
 
 // Serves reports whether a service lists the backend with this name.
@@ -55,10 +61,13 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 			continue
 		}
 		vips = append(vips, svc.Addresses...)
-		// GUE names the second hop, so the table is of use only with FOU, which IPVS sends for any maglev service.
-		if len(svc.Previous) > 0 || (svc.Slots != nil && svc.Encap == site.FOU) {
+		switch {
+		case svc.ListsSince > 0:
+			state.Services = append(state.Services, r.translator.ServiceWithHolders(svc, want.Key, r.translates.Load()))
+		// With two slots GUE names the second hop, so the table is of use only with FOU, which IPVS sends for any maglev service.
+		case len(svc.Previous) > 0 || (svc.Slots != nil && svc.Encap == site.FOU):
 			state.Services = append(state.Services, r.translator.ServiceWithTable(svc))
-		} else {
+		default:
 			state.Services = append(state.Services, bpfstate.Service(svc))
 		}
 	}
@@ -73,6 +82,14 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 		r.applied = nil
 	}
 	return failed
+}
+
+// Trust lets the redirector reset, for d from now, the connections that no backend claims.
+func (r *Receiver) Trust(d time.Duration) error { return r.redirector.Trust(d) }
+
+// NewWatcher returns a Watcher of this host's connections that has read no settled number.
+func (r *Receiver) NewWatcher(grace time.Duration) *Watcher {
+	return &Watcher{grace: grace, interfaces: r.interfaces, translates: &r.translates}
 }
 
 // Counters returns what the redirector has counted.

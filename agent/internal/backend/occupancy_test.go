@@ -28,7 +28,7 @@ type host struct {
 func service(name, backend string, protocol site.Protocol, port uint16, vips ...string) snapshot.Service {
 	svc := snapshot.Service{Backends: []snapshot.Backend{{Name: backend}}}
 	svc.Name, svc.Protocol, svc.Ports = name, protocol, []site.PortRange{{First: port, Last: port}}
-	svc.Table, svc.Buckets = site.Adaptive, 1<<16
+	svc.Table, svc.Hash, svc.Buckets = site.Adaptive, site.HashFlow, 1<<16
 	for _, vip := range vips {
 		svc.Addresses = append(svc.Addresses, netip.MustParsePrefix(vip))
 	}
@@ -79,7 +79,7 @@ func (h *host) connect(l net.Listener, address string) (client, server net.Conn)
 
 func (h *host) expect(service string, client net.Conn, open uint32) {
 	from := netip.MustParseAddrPort(client.LocalAddr().String())
-	h.want[service][h.snapshot.Service(service).Bucket(h.snapshot.Key, from)] += open
+	h.want[service][snapshot.ShapeOf(&h.snapshot.Service(service).Frontend, h.snapshot.Key).Bucket(from)] += open
 }
 
 func (h *host) run(tool, arguments string) {
@@ -96,8 +96,9 @@ func (h *host) check() {
 	defer func() { h.t.Log(diff) }()
 	labtest.Eventually(h.t, "the expected buckets", func() bool {
 		labtest.Must(h.t, h.backend.Do(func() error {
-			got, err := listConnections(h.snapshot, "a")
-			diff = cmp.Diff(h.want, got)
+			tally := newTally(h.snapshot, "a", nil)
+			err := tally.list()
+			diff = cmp.Diff(h.want, tally.usage(0).Services)
 			return err
 		}))
 		return diff == ""
@@ -202,13 +203,31 @@ func BenchmarkSortAmongThousandServices(b *testing.B) {
 	for i := range 1000 {
 		s.Services = append(s.Services, service(fmt.Sprint(i), "a", site.TCP, 80, fmt.Sprintf("10.%d.%d.0/%d", i/256, i%256, 24+i%8)))
 	}
-	t := newTally(s, "a")
+	t := newTally(s, "a", nil)
 	c := connection{Flow: site.Flow{Protocol: site.TCP, VIP: netip.MustParseAddrPort("10.3.231.1:80")}}
 	for port := uint16(0); b.Loop(); port++ {
 		c.Client = netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, 2, 1}), port)
 		t.add(c)
 	}
-	if len(t.buckets["999"]) == 0 {
+	if len(t.usage(0).Services["999"]) == 0 {
 		b.Fatal("no connection was counted")
+	}
+}
+
+func TestConnectionsThatNoTableLeadsToAreStraysUnlessTheClientIsLocal(t *testing.T) {
+	h := newHost(t)
+	h.snapshot.Service("web").ListsSince = 1
+	client, _ := h.connect(h.listen("192.0.2.10:80"), "192.0.2.10:80")
+	own, err := h.backend.DialContext(t.Context(), "tcp", "192.0.2.10:80")
+	labtest.Must(t, err)
+	defer own.Close()
+	stray := map[int]uint32{snapshot.StrayShape.Bucket(netip.MustParseAddrPort(client.LocalAddr().String())): 1}
+	// Behind an interface that takes no tunnel packets, the client is as a pod would be.
+	for arrival, want := range map[string]map[int]uint32{"eth0": stray, "eth9": {}} {
+		tally := newTally(h.snapshot, "a", []string{arrival})
+		labtest.Must(t, h.backend.Do(tally.list))
+		if diff := cmp.Diff(want, tally.usage(0).Strays["web"]); diff != "" {
+			t.Errorf("with tunnel packets on %s: %s", arrival, diff)
+		}
 	}
 }

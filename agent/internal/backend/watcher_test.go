@@ -31,7 +31,7 @@ func TestSettledNumberMatures(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w, start := NewWatcher(5*time.Second), time.Now()
+			w, start := new(Receiver).NewWatcher(5*time.Second), time.Now()
 			for _, s := range steps {
 				now := start.Add(time.Duration(s.second) * time.Second)
 				if s.read != 0 {
@@ -46,7 +46,7 @@ func TestSettledNumberMatures(t *testing.T) {
 
 func TestRealSYNCookieDelaysTheReport(t *testing.T) {
 	h := newHost(t)
-	w, start := NewWatcher(time.Second), time.Now()
+	w, start := new(Receiver).NewWatcher(time.Second), time.Now()
 	w.Settled(7, start)
 	settledAfter := func(d time.Duration) uint64 {
 		var usage *site.Usage

@@ -20,17 +20,18 @@ import (
 type Translator struct {
 	// Backend is the host's name as a backend, or empty if it is none.
 	Backend       string
-	tables, older map[string]columns
+	tables, older map[string]*builtTable
 }
 
-type columns struct {
-	from              *snapshot.Service
-	current, previous []uint16
+// builtTable is a service's table as columns, without those in which no bucket has a holder.
+type builtTable struct {
+	from            *snapshot.Service
+	columns, strays [][]uint16
 }
 
 // State begins a new state, to which the caller adds the services.
 func (t *Translator) State(want *engine.Desired) ebpf.State {
-	t.older, t.tables = t.tables, map[string]columns{}
+	t.older, t.tables = t.tables, map[string]*builtTable{}
 	state := ebpf.State{
 		Ports:         ebpf.TunnelPorts(want.Tunnel.Ports),
 		Key:           want.Key,
@@ -76,6 +77,8 @@ func Passed(svc *snapshot.Service) ebpf.Service {
 	return ebpf.Service{Name: svc.Name, Addresses: svc.Addresses, Protocol: Protocols[svc.Protocol], Ports: Ports(svc.Ports), Pass: true}
 }
 
+var tables = map[site.Table]ebpf.Table{site.Maglev: ebpf.Maglev, site.Adaptive: ebpf.Adaptive}
+
 var hashes = map[site.Hash]ebpf.Hash{
 	site.HashFlow: ebpf.HashFlow, site.HashSource: ebpf.HashSource, site.HashSession: ebpf.HashSession, site.HashQUIC: ebpf.HashQUIC,
 }
@@ -84,10 +87,7 @@ var hashes = map[site.Hash]ebpf.Hash{
 func Service(svc *snapshot.Service) ebpf.Service {
 	out := Passed(svc)
 	out.Pass, out.Datagram, out.Clients = false, svc.UDP == site.Datagram, svc.Clients
-	out.Hash, out.Session = hashes[svc.Hash], ebpf.Session(svc.Session)
-	if svc.Table == site.Adaptive {
-		out.Table = ebpf.Adaptive
-	}
+	out.Table, out.Hash, out.Session = tables[svc.Table], hashes[svc.Hash], ebpf.Session(svc.Session)
 	if svc.Encap == site.GUE {
 		out.Encap = ebpf.GUE
 	}
@@ -102,24 +102,38 @@ func Service(svc *snapshot.Service) ebpf.Service {
 	return out
 }
 
-// ServiceWithTable returns all of a service. It takes the table from the state before if that has not changed.
+// ServiceWithTable returns all of a service, with the first holders unless redirectors find those by themselves.
 func (t *Translator) ServiceWithTable(svc *snapshot.Service) ebpf.Service {
-	cached, ok := t.older[svc.Name]
-	if !ok || !sameColumns(cached.from, svc) {
-		cached.current, cached.previous = svc.Columns()
-		if !slices.ContainsFunc(cached.previous, func(backend uint16) bool { return backend != table.None }) {
-			cached.previous = nil
-		}
+	out, columns := Service(svc), t.build(svc).columns
+	out.Current = columns[0]
+	if len(columns) > 1 && !svc.Direct {
+		out.Previous = columns[1]
 	}
-	cached.from = svc
-	t.tables[svc.Name] = cached
-	out := Service(svc)
-	out.Current, out.Previous = cached.current, cached.previous
 	return out
 }
 
-func sameColumns(a, b *snapshot.Service) bool {
-	return a.Slots.Equal(b.Slots) && slices.Equal(a.Current, b.Current) && slices.Equal(a.Previous, b.Previous) &&
+// build takes a service's table from the state before if that has not changed.
+func (t *Translator) build(svc *snapshot.Service) *builtTable {
+	built := t.older[svc.Name]
+	if built == nil || !sameTable(built.from, svc) {
+		built = &builtTable{columns: usedColumns(svc.AllSlots())}
+	} else if !maps.EqualFunc(built.from.Strays, svc.Strays, slices.Equal) {
+		built.strays = nil
+	}
+	built.from = svc
+	t.tables[svc.Name] = built
+	return built
+}
+
+func usedColumns(slots *snapshot.Slots) [][]uint16 {
+	if !slices.ContainsFunc(slots.Previous, func(backend uint16) bool { return backend != table.None }) {
+		return [][]uint16{slots.Current}
+	}
+	return slots.Columns()
+}
+
+func sameTable(a, b *snapshot.Service) bool {
+	return a.Slots.Equal(b.Slots) && a.Lists.Equal(b.Lists) && slices.Equal(a.Current, b.Current) && slices.Equal(a.Previous, b.Previous) &&
 		a.Protocol == b.Protocol && slices.Equal(a.Backends, b.Backends)
 }
 

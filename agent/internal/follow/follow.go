@@ -99,10 +99,10 @@ func (f *Follower) Receipt() report.Receipt {
 	return f.receipt
 }
 
-// Run follows the conductor until ctx ends.
-func (f *Follower) Run(ctx context.Context) {
+// Run follows the conductor until ctx ends. After each report it tells trust until when the snapshot counts as the newest.
+func (f *Follower) Run(ctx context.Context, trust func(until time.Time)) {
 	var wg sync.WaitGroup
-	wg.Go(func() { f.sendReports(ctx) })
+	wg.Go(func() { f.sendReports(ctx, trust) })
 	for inTouch := false; ctx.Err() == nil; {
 		inTouch = f.poll(ctx, inTouch)
 		if !inTouch {
@@ -177,25 +177,29 @@ func (f *Follower) save(s *snapshot.Snapshot) {
 	f.saveErr = err
 }
 
-func (f *Follower) sendReports(ctx context.Context) {
+func (f *Follower) sendReports(ctx context.Context, trust func(time.Time)) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-f.unsent:
 		}
-		report := f.LastReport()
-		if report == nil {
+		last, until := f.LastReport(), time.Now()
+		if last == nil {
 			continue
 		}
 		attempt, cancel := context.WithTimeout(ctx, reportTime)
-		receipt, err := f.client().Report(attempt, report)
+		receipt, err := f.client().Report(attempt, last)
 		cancel()
 		if err != nil {
 			pause(ctx)
 			wait.Wake(f.unsent)
 			continue
 		}
+		if receipt.Fresh {
+			until = until.Add(report.TrustTime)
+		}
+		trust(until)
 		f.mu.Lock()
 		f.receipt = receipt
 		f.mu.Unlock()

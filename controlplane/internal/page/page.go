@@ -44,6 +44,7 @@ type document struct {
 
 type section struct {
 	api.ServiceStatus
+	Holders           string
 	Current, Previous template.URL
 	Chart             *chart
 }
@@ -70,7 +71,7 @@ func Serve(w http.ResponseWriter, s *Site, service string) {
 		case svc == nil || (doc.Single && status.Name != service):
 		case doc.Single || len(s.Status.Services) <= mostInFull:
 			current, previous := svc.Columns()
-			doc.Drawn = append(doc.Drawn, section{status, picture(current), picture(previous), newChart(status.Backends, s.Rounds)})
+			doc.Drawn = append(doc.Drawn, section{status, render.Holders(&status), picture(current), picture(previous), newChart(status.Backends, s.Rounds)})
 		default:
 			doc.Listed = append(doc.Listed, status)
 		}

@@ -1,6 +1,8 @@
 package server
 
 import (
+	"slices"
+
 	"fairlead/internal/api"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -28,30 +30,40 @@ func Describe(s *snapshot.Snapshot) api.Status {
 }
 
 func describeService(svc *snapshot.Service) api.ServiceStatus {
-	current, previous := svc.Columns()
-	shares, previousShares := shares(current, len(svc.Backends)), shares(previous, len(svc.Backends))
-	status := api.ServiceStatus{Frontend: svc.Frontend, Dark: svc.Dark, Overwhelmed: svc.Overwhelmed, Backends: []api.BackendStatus{}}
+	columns, n := svc.AllSlots().Columns(), len(svc.Backends)
+	current, previous, holder := shares(n, columns[0]), shares(n, columns[1]), shares(n, columns[1:]...)
+	status := api.ServiceStatus{
+		Frontend: svc.Frontend, Dark: svc.Dark, Overwhelmed: svc.Overwhelmed, Backends: []api.BackendStatus{},
+		OldTable: svc.Other != nil && !svc.Other.Coming, Learning: svc.ListsSince > 0 && svc.Learning(),
+	}
+	if slices.ContainsFunc(previous, func(share float64) bool { return share > 0 }) {
+		status.LongestList = len(columns) - 1
+	}
 	if svc.Table == site.Maglev {
 		status.Phase = svc.Change.Phase
 	}
 	for i, b := range svc.Backends {
 		status.Backends = append(status.Backends, api.BackendStatus{
 			Name: b.Name, Address: b.Address, Weight: b.Weight, State: stateOf(&b),
-			Share: shares[i], Previous: previousShares[i], Drain: b.Drain,
+			Share: current[i], Holder: holder[i], Previous: previous[i], Drain: b.Drain,
 		})
+		status.Strays += len(svc.Strays[b.Address])
 	}
 	return status
 }
 
-func shares(column []uint16, backends int) []float64 {
+// shares returns the fraction of buckets in which each backend stands in one of the columns.
+func shares(backends int, columns ...[]uint16) []float64 {
 	shares := make([]float64, backends)
-	for _, backend := range column {
-		if backend != table.None {
-			shares[backend]++
+	for _, column := range columns {
+		for _, backend := range column {
+			if backend != table.None {
+				shares[backend]++
+			}
 		}
 	}
 	for i := range shares {
-		shares[i] /= float64(max(1, len(column)))
+		shares[i] /= float64(len(columns[0]))
 	}
 	return shares
 }

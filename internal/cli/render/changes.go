@@ -1,6 +1,7 @@
 package render
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
@@ -22,7 +23,7 @@ func Outcome(w io.Writer, o *api.Outcome) error {
 	for _, svc := range o.Services {
 		p.line("Service %s: %s", svc.Name, strings.Join(svc.Changes, ", "))
 		if svc.Moved > 0 {
-			p.line("  %s of buckets move; %d known connections take the second hop, and %d are at risk", percent(svc.Moved), svc.Carried, svc.AtRisk)
+			p.line("  %s of buckets move; %d known connections are passed on to their holders, and %d are at risk", percent(svc.Moved), svc.Carried, svc.AtRisk)
 		}
 		if svc.Moved == 0 && svc.AtRisk > 0 {
 			p.line("  up to %d known connections are at risk", svc.AtRisk)
@@ -67,14 +68,41 @@ func Drains(w io.Writer, r *api.DrainResult) error {
 }
 
 // Stage prints the result of setting a stage.
-func Stage(w io.Writer, r *api.StageResult) error {
+func Stage(w io.Writer, r *api.StageResult) error { return stage(w, r, "is") }
+
+// StagePlan prints what setting a stage would do.
+func StagePlan(w io.Writer, r *api.StageResult) error { return stage(w, r, "would be") }
+
+func stage(w io.Writer, r *api.StageResult, verb string) error {
 	p := newPage(w)
 	for _, name := range r.Services {
 		if r.Stage == site.Canary {
-			p.line("Service %s is canary on %s.", name, abridge(r.Canary, text))
+			p.line("Service %s %s canary on %s.", name, verb, abridge(r.Canary, text))
 		} else {
-			p.line("Service %s is %s.", name, r.Stage)
+			p.line("Service %s %s %s.", name, verb, r.Stage)
 		}
+	}
+	if len(r.Risks) > 0 {
+		p.line("Up to %d known connections are at risk.", r.AtRisk)
+	} else if r.Carried > 0 {
+		p.line("%d known connections go on, and none is at risk.", r.Carried)
+	}
+	for _, risk := range r.Risks {
+		p.line("! %s", risk)
+	}
+	return p.flush()
+}
+
+// Rekey prints what a change of key has started.
+func Rekey(w io.Writer, r *api.RekeyResult) error {
+	p := newPage(w)
+	if len(r.Services) == 0 {
+		p.line("The key has changed. No service has an adaptive table, so no flow moves.")
+	} else {
+		p.line("The key changes once every host has the new tables of %s.", abridge(r.Services, text))
+	}
+	for _, risk := range r.Risks {
+		p.line("! %s", risk)
 	}
 	return p.flush()
 }
@@ -97,13 +125,13 @@ func drainSubject(d *site.Drain) string {
 func DrainProgress(d *api.DrainStatus) string {
 	switch {
 	case d.Done && d.Expired:
-		return fmt.Sprintf("ended by its deadline, which cost %d connections", d.Evicted)
+		return "ended by its deadline, which cost " + decide.Count(d.Evicted, d.AtMost)
 	case d.Done:
 		return "done"
 	}
 	var parts []string
 	if d.Connections > 0 {
-		parts = append(parts, fmt.Sprintf("%d connections left", d.Connections))
+		parts = append(parts, decide.Count(d.Connections, d.AtMost)+" left")
 	}
 	if d.Pinned > 0 {
 		parts = append(parts, fmt.Sprintf("%d buckets pinned", d.Pinned))
@@ -124,7 +152,7 @@ func Progress(p decide.Progress) string {
 		parts = append(parts, fmt.Sprintf("%d buckets are moving", p.Moving))
 	}
 	if p.Held {
-		parts = append(parts, "the next change is held until the last has emptied")
+		parts = append(parts, "a change is held: "+cmp.Or(p.Waiting, "the last has yet to empty"))
 	}
 	if p.Pinned > 0 {
 		parts = append(parts, fmt.Sprintf("%d buckets are pinned", p.Pinned))

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"fairlead/internal/api"
+	"fairlead/internal/decide"
 	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -47,7 +48,10 @@ func (p *page) service(svc *api.ServiceStatus) {
 	if progress := Progress(svc.Progress); progress != "" {
 		p.line("  %s", progress)
 	}
-	p.row("  BACKEND", "ADDRESS", "WEIGHT", "SHARE", "PREVIOUS", "CONNECTIONS", "LOAD", "STATE")
+	if holders := Holders(svc); holders != "" {
+		p.line("  %s", holders)
+	}
+	p.row("  BACKEND", "ADDRESS", "WEIGHT", "SHARE", "HOLDER", "CONNECTIONS", "LOAD", "STATE")
 	for _, b := range svc.Backends {
 		connections, load, state := "-", "-", string(b.State)
 		if b.Agent || b.Connections > 0 {
@@ -62,10 +66,28 @@ func (p *page) service(svc *api.ServiceStatus) {
 		case b.State == api.Down && b.Health == "":
 			state += " (not checked yet)"
 		case b.Drain.Expired:
-			state += fmt.Sprintf(" (the deadline cost %d connections)", b.Drain.Evicted)
+			state += " (the deadline cost " + decide.Count(b.Drain.Evicted, b.Drain.AtMost) + ")"
 		}
-		p.row("  "+b.Name, b.Address.String(), fmt.Sprint(b.Weight), percent(b.Share), percent(b.Previous), connections, load, state)
+		p.row("  "+b.Name, b.Address.String(), fmt.Sprint(b.Weight), percent(b.Share), percent(b.Holder), connections, load, state)
 	}
+}
+
+// Holders says in a line where a service's old connections are. It is empty if there is nothing to say.
+func Holders(svc *api.ServiceStatus) string {
+	var parts []string
+	if svc.TwoSlots != "" {
+		parts = append(parts, "keeps to two slots, since "+svc.TwoSlots)
+	}
+	if svc.LongestList > 1 {
+		parts = append(parts, fmt.Sprintf("buckets have up to %d holders", svc.LongestList))
+	}
+	if svc.OldTable {
+		parts = append(parts, "an older table still leads to connections")
+	}
+	if svc.Strays > 0 {
+		parts = append(parts, fmt.Sprintf("%d flows that no table leads to are passed on to their holders", svc.Strays))
+	}
+	return strings.Join(parts, "; ")
 }
 
 func stageSuffix(stage site.Stage, canary []string) string {

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"reflect"
 	"regexp"
 	"strings"
 	"testing"
@@ -86,7 +87,9 @@ func TestSnapshotsOfEarlierReleasesSendFlowsWhereTheyDid(t *testing.T) {
 			labtest.Must(t, json.Unmarshal([]byte(line), &want))
 			flow, err := site.ParseFlow(want.Flow)
 			labtest.Must(t, err)
-			if got, err := finder.Find(flow); err != nil || got != want.Destination {
+			got, err := finder.Find(flow)
+			got.Holders = nil // format 1 had only the first
+			if err != nil || !reflect.DeepEqual(got, want.Destination) {
 				t.Errorf("%s goes to %+v (%v), and went to %+v", want.Flow, got, err, want.Destination)
 			}
 		}

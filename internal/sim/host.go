@@ -1,0 +1,131 @@
+package sim
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"fairlead/internal/report"
+	"fairlead/internal/site"
+	"fairlead/internal/snapshot"
+)
+
+// grace is the agent's default.
+const grace = 5 * time.Second
+
+// host is a balancer or a backend, with its agent.
+type host struct {
+	name   string
+	role   site.Role
+	number int
+	// Each of these lasts until the time given. A host is cut off only from the conductor.
+	dead, cutOff, paused, failsChecks time.Time
+
+	view     *view
+	fetching bool
+	// informed is when it last asked for what it has, or had the newest.
+	informed time.Time
+	serial   uint64
+	receipt  report.Receipt
+	trusted  time.Time
+	// settled has the settled number that it had read at each of the last seconds, oldest first.
+	settled []uint64
+	// usage is its last listing, which stands until its connections or its snapshot change.
+	usage *site.Usage
+}
+
+func (w *churn) inTouch(h *host) bool { return !w.during(h.dead, h.cutOff, h.paused) }
+
+func (w *churn) fetch(h *host) {
+	if h.fetching || !w.inTouch(h) {
+		return
+	}
+	next, asked := w.serve(h), w.now
+	if next == h.view {
+		h.informed = asked
+		return
+	}
+	h.fetching = true
+	w.send(w.AgentLag, func() {
+		h.fetching = false
+		if w.inTouch(h) {
+			h.view, h.usage, h.informed = next, nil, asked
+			w.epoch++
+		}
+	})
+}
+
+// report has each agent report.
+func (w *churn) report() {
+	w.list()
+	for _, h := range w.hosts() {
+		if !w.inTouch(h) {
+			continue
+		}
+		h.serial++
+		r := &report.Report{Name: h.name, Roles: []site.Role{h.role}, Features: report.Features(), Serial: h.serial, Reached: map[netip.Addr]bool{}}
+		if h.view != nil {
+			r.Applied, r.Usage = h.view.ID, w.usage(h)
+		}
+		for _, address := range h.receipt.Probe {
+			probed := w.backends[backendNumber(address)]
+			r.Reached[address] = !w.during(probed.dead) && (w.Without != AskBalancers || w.inTouch(probed))
+		}
+		sent := w.now
+		w.send(w.ReportLag, func() {
+			if !w.inTouch(h) {
+				return
+			}
+			c := &w.conductor
+			must(c.roster.Record(&c.State, r, w.now))
+			h.receipt, h.trusted = c.Receipt(r), sent
+			if h.receipt.Fresh {
+				h.trusted = sent.Add(report.TrustTime)
+			}
+		})
+	}
+}
+
+// list has every backend whose connections have changed sort them into buckets.
+func (w *churn) list() {
+	censuses := make([]*snapshot.Census, len(w.backends))
+	for n, h := range w.backends {
+		if h.usage == nil && h.view != nil && slices.Contains(h.view.numbers, n) {
+			censuses[n] = snapshot.NewCensus(h.view.svc, h.view.Key, h.name)
+		}
+	}
+	for i := range w.open {
+		if c := &w.open[i]; censuses[c.backend] != nil && !c.visible.After(w.now) {
+			censuses[c.backend].Add(c.client, 1, func(netip.Addr) bool { return false })
+		}
+	}
+	for n, census := range censuses {
+		if census != nil {
+			w.backends[n].usage = &site.Usage{}
+			census.Report(w.backends[n].usage)
+		}
+	}
+}
+
+// usage returns a backend's last listing, with the number that it had read a grace period before.
+func (w *churn) usage(h *host) *site.Usage {
+	if h.role != site.RoleBackend {
+		return nil
+	}
+	settled := min(h.receipt.Settled, h.view.Sequence)
+	if len(h.settled) == 0 || settled < h.settled[len(h.settled)-1] {
+		h.settled = make([]uint64, grace/time.Second)
+	}
+	usage := *cmp.Or(h.usage, &site.Usage{})
+	usage.Settled, h.settled = h.settled[0], append(h.settled[1:], settled)
+	switch w.Without {
+	case Grace:
+		usage.Settled = settled
+	case FreshReports:
+		usage.Settled = w.conductor.Snapshot.Sequence
+	case ReportsAdd:
+		usage.Strays = map[string]map[int]uint32{serviceName: {}}
+	}
+	return &usage
+}
