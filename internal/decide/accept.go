@@ -14,6 +14,7 @@ import (
 // Resume starts a conductor from what an earlier one had accepted and published.
 func (s *State) Resume(intent *site.Intent, published *snapshot.Snapshot, now time.Time) error {
 	s.Intent, s.Snapshot, s.Overrides, s.Inherited = intent, published, published.Overrides, published.Sequence
+	s.given = published.Overrides
 	_, err := s.Accept(*intent, false, now)
 	return err
 }
@@ -46,7 +47,7 @@ func (s *State) Accept(next site.Intent, force bool, now time.Time) (Plan, error
 		if len(plan.Refusals) > 0 && !force {
 			return plan, refuse(Guarded, "%s", strings.Join(plan.Refusals, "; "))
 		}
-		s.edited = true
+		s.edited, s.forced = true, force
 	}
 	if s.Spec == nil || !snapshot.SameIntent(s.Intent, &next) || s.Intent.OnDisk.Checksum != next.OnDisk.Checksum {
 		s.Intent, s.Spec, s.LeftOut = &next, m.spec, m.leftOut

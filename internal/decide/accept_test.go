@@ -224,3 +224,39 @@ func TestDecisionsImportNothingThatDoesIO(t *testing.T) {
 		}
 	}
 }
+
+func TestAServiceBetweenTwoStagesIsLeftOut(t *testing.T) {
+	live, standby, both := valid("web", "a"), valid("dns", "a"), valid("k/one", "b")
+	standby.Stage = site.Standby
+	both.Addresses, both.Ports = slices.Concat(live.Addresses, standby.Addresses), []site.PortRange{{First: 81, Last: 81}}
+	s := newConductor(t, 1, live, standby)
+	s.mustContribute(t, site.FromKubernetes, site.Contribution{Services: []site.Service{both}})
+	if len(s.Spec.Services) != 2 || !strings.Contains(s.LeftOut["k/one"], "stage") {
+		t.Errorf("%d services are in, and left out are %q", len(s.Spec.Services), s.LeftOut)
+	}
+}
+
+func TestCommandsBeforeAnAdoptionOutlastItIfTheGuardAgrees(t *testing.T) {
+	web, dns, mail := valid("web", "abc"), valid("dns", "a"), valid("mail", "a")
+	other := newConductor(t, 1, web)
+	other.mustApply(t, web, dns, mail)
+	other.Overrides.Drains = []site.Drain{{Host: "b"}}
+	other.Step(start)
+	offered := *other.Snapshot
+	offered.Sequence = 50
+
+	s := newConductor(t, 2, web)
+	s.mustApply(t, valid("web", "abcd"))
+	s.Overrides = site.Overrides{
+		Drains: []site.Drain{{Host: "c"}, {Host: "a"}}, Stages: []site.StageOverride{{Service: "web", Stage: site.Standby}}, Rules: []site.Rule{{Name: "flood", Fragments: true}},
+	}
+	if _, err := s.Adopt(&offered, start); err != nil {
+		t.Fatal(err)
+	}
+	if o := s.Overrides; len(o.Drains) != 2 || o.Drained("a", site.RoleBackend, "web") || len(o.Stages) != 1 || len(o.Rules) != 1 || len(s.Spec.Services) != 3 {
+		t.Errorf("%d services have the overrides %+v", len(s.Spec.Services), o)
+	}
+	if reason := s.Snapshot.Reason; !strings.Contains(reason, "removes most of the site") || !strings.Contains(reason, "drain of a") {
+		t.Errorf("the reason is %q", reason)
+	}
+}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"fairlead/internal/envelope"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -102,13 +103,16 @@ func (s *State) Adopt(offered *snapshot.Snapshot, now time.Time) (newIntent bool
 	// After the first adoption, a newer snapshot is taken only while no redirector resets what it cannot find.
 	inTime := now.Sub(s.Started) < adoptionTime && (s.adopted.IsZero() || now.Sub(s.adopted) <= s.AgentTimeout)
 	if s.owns(offered, now) && inTime {
-		newIntent = !s.edited
-		if err := s.adoptIntent(offered, now); err != nil {
+		own := *s
+		s.Overrides, s.given = offered.Overrides, offered.Overrides
+		// What was recovered from format 1 may clash with the file, which then stands alone.
+		if _, err := s.Accept(s.recoverIntent(offered), true, now); err != nil && offered.Intent != nil {
 			return false, err
 		}
-		base = *offered
-		base.Reason, base.Site = "adopted from an agent", cmp.Or(s.Site, offered.SiteName())
-		s.Overrides, s.adopted = laterOverrides(offered.Overrides, s.Overrides, s.Started), now
+		s.Snapshot, s.adopted, s.edited = offered, now, false
+		reasons := slices.Concat([]string{"adopted from an agent"}, s.repeatCommands(&own, now))
+		base, newIntent = *offered, !s.edited
+		base.Reason, base.Site = strings.Join(reasons, "; "), cmp.Or(s.Site, offered.SiteName())
 	}
 	base.ID = snapshot.ID{Sequence: sequence, Origin: s.Origin}
 	base.Created = now.Round(0).UTC()
@@ -116,20 +120,43 @@ func (s *State) Adopt(offered *snapshot.Snapshot, now time.Time) (newIntent bool
 	return newIntent, nil
 }
 
-// adoptIntent takes the snapshot's intent, but keeps a services file that an operator has given this conductor.
-func (s *State) adoptIntent(offered *snapshot.Snapshot, now time.Time) error {
-	next := s.recoverIntent(offered)
-	if s.edited {
-		next.File, next.OnDisk = s.Intent.File, s.Intent.OnDisk
+// repeatCommands does to an adopted site what operators had done in this term, and says what that site refuses.
+func (s *State) repeatCommands(own *State, now time.Time) (refused []string) {
+	if own.edited {
+		if _, err := s.AcceptFile(own.Intent.File, own.Intent.OnDisk, own.forced, now); err != nil {
+			refused = append(refused, fmt.Sprintf("the services file applied before is refused: %v", err))
+		}
 	}
-	edited := s.edited
-	// The guard protects what runs, and what runs is the offered snapshot.
-	_, err := s.Accept(next, true, now)
-	s.edited = edited
-	if offered.Intent == nil {
-		return nil // what was recovered clashes with the file, which then stands alone
+	o := &s.Overrides
+	for _, d := range since(own.given.Drains, own.Overrides.Drains) {
+		if slices.ContainsFunc(o.Drains, d.Same) {
+			continue
+		}
+		next := site.Overrides{Drains: append(slices.Clip(o.Drains), d)}
+		if slices.ContainsFunc(s.Spec.Services, func(svc site.Service) bool {
+			serves := func(b site.Backend) bool { return !next.Drained(b.Name, site.RoleBackend, svc.Name) }
+			covered := func(b site.Backend) bool { return d.Covers(b.Name, site.RoleBackend, svc.Name) }
+			return slices.ContainsFunc(svc.Backends, covered) && !slices.ContainsFunc(svc.Backends, serves)
+		}) {
+			refused = append(refused, fmt.Sprintf("the drain of %s is lifted, since it would leave a service no backend", d.Host))
+			continue
+		}
+		o.Drains = next.Drains
 	}
-	return err
+	for _, stage := range since(own.given.Stages, own.Overrides.Stages) {
+		o.Stages = append(slices.DeleteFunc(slices.Clone(o.Stages), func(old site.StageOverride) bool { return old.Service == stage.Service }), stage)
+	}
+	for _, rule := range since(own.given.Rules, own.Overrides.Rules) {
+		o.Rules = append(slices.DeleteFunc(slices.Clone(o.Rules), ruleNamed(rule.Name)), rule)
+	}
+	return refused
+}
+
+// since returns the overrides that are not among the earlier ones.
+func since[T any](earlier, all []T) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(o T) bool {
+		return slices.ContainsFunc(earlier, func(e T) bool { return envelope.Same(e, o) })
+	})
 }
 
 // recoverIntent returns a snapshot's intent. Format 1 has none, so the services that only such a snapshot has are
@@ -159,15 +186,4 @@ func (s *State) recoverIntent(offered *snapshot.Snapshot) site.Intent {
 	}
 	next.File = &file
 	return withContribution(next, site.FromKubernetes, cluster)
-}
-
-// laterOverrides adds to the adopted overrides the drains that were ordered since a time.
-func laterOverrides(adopted, own site.Overrides, since time.Time) site.Overrides {
-	adopted.Drains = slices.Clone(adopted.Drains)
-	for _, d := range own.Drains {
-		if !d.Since.Before(since) && !slices.ContainsFunc(adopted.Drains, d.Same) {
-			adopted.Drains = append(adopted.Drains, d)
-		}
-	}
-	return adopted
 }

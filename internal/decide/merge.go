@@ -18,7 +18,9 @@ type merger struct {
 	filed int
 	// running has the last accepted version of each service, until that has been tried in place of a faulty one.
 	running map[string]*site.Service
-	leftOut map[string]string
+	// restaged has the services that have been given a neighbour's stage, which is tried once.
+	restaged map[string]bool
+	leftOut  map[string]string
 	// problems are those that leaving out contributions does not mend.
 	problems site.Problems
 }
@@ -26,7 +28,7 @@ type merger struct {
 func merge(intent *site.Intent, running *site.Spec) *merger {
 	spec := *intent.File
 	spec.Services = slices.Clone(spec.Services)
-	m := &merger{spec: &spec, filed: len(spec.Services), running: byName(running), leftOut: map[string]string{}}
+	m := &merger{spec: &spec, filed: len(spec.Services), running: byName(running), restaged: map[string]bool{}, leftOut: map[string]string{}}
 	var added []site.Service
 	for _, source := range slices.Sorted(maps.Keys(intent.Contributions)) {
 		contribution := intent.Contributions[source]
@@ -45,9 +47,11 @@ func merge(intent *site.Intent, running *site.Spec) *merger {
 		}
 	}
 	spec.Services = append(spec.Services, added...)
-	for round := 0; m.mend(round); round++ {
+	for round := 0; ; round++ {
+		if !m.mend(round) {
+			return m
+		}
 	}
-	return m
 }
 
 // contributed reports whether a field came from a source other than the file.
@@ -106,12 +110,9 @@ func (m *merger) mendService(svc *site.Service, problems []site.Problem) bool {
 		switch key := p.Path.Key; {
 		case p.Path.Item != site.Whole && (key == "backends" || key == "ports" || key == "addresses"):
 			items[key] = append(items[key], p.Path.Item)
-		case key == "stage" && p.Other.Key == "stage":
+		case key == "stage" && p.Other.Key == "stage" && !m.restaged[svc.Name]:
 			other := &m.spec.Services[p.Other.Index]
-			if svc.Stage == other.Stage && slices.Equal(svc.Canary, other.Canary) {
-				return m.fallBack(svc)
-			}
-			svc.Stage, svc.Canary = other.Stage, other.Canary
+			svc.Stage, svc.Canary, m.restaged[svc.Name] = other.Stage, other.Canary, true
 		default:
 			return m.fallBack(svc)
 		}

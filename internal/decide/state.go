@@ -66,8 +66,11 @@ type Term struct {
 	Inherited uint64
 	// adopted is when it last took over an agent's snapshot.
 	adopted time.Time
-	// edited says that the services file has been replaced since the term's first snapshot.
-	edited bool
+	// edited says that the services file has been replaced since the term's first snapshot, and forced that the guard
+	// was overruled.
+	edited, forced bool
+	// given are the overrides that came from the store or from an agent, and so not from this term's operators.
+	given site.Overrides
 }
 
 // Load is one round's measure of the backends.

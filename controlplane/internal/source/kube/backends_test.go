@@ -47,7 +47,9 @@ func TestPolicyClusterPrefersNodesThatCanServe(t *testing.T) {
 	step("[n1=1 n2=1 n3=1]")
 	w.site = Site{Backends: map[string]bool{"n1": true, "n2": true}}
 	step("[n1=1 n2=1]")
-	w.site.Backends = map[string]bool{"n1": true, "n2": false, "n3": false}
+	w.site.Backends, w.site.Starting = map[string]bool{"n1": true}, true
+	step("[n1=1 n2=1]")
+	w.site.Backends, w.site.Starting = map[string]bool{"n1": true, "n2": false, "n3": false}, false
 	step("[n1=1 n2=1]")
 	w.nodes[0].leaving = true
 	step("[n2=1]")

@@ -124,7 +124,8 @@ func newPlanner(in inputs) *planner {
 		p.previous[svc.Name] = svc
 		for _, b := range svc.Backends {
 			// A redirector outlives its agent, so silence keeps a node from joining but does not drain it.
-			_, equipped[b.Name] = in.site.Backends[b.Name]
+			_, known := in.site.Backends[b.Name]
+			equipped[b.Name] = known || (in.site.Starting && len(in.site.Backends) > 0)
 		}
 	}
 	p.fleet = newFleet(in.nodes, in.site.File, equipped, int(in.site.Config.NodesPerService))

@@ -44,7 +44,7 @@ type Site struct {
 	WithXDP, WithoutXDP int
 	// Backends has the agents of that role by name, with false for one that is silent.
 	Backends map[string]bool
-	// Starting says that some balancers may have yet to report.
+	// Starting says that some agents may have yet to report.
 	Starting bool
 	// Failures say, by service, why it is not forwarded as asked.
 	Failures map[string]string
