@@ -30,6 +30,8 @@ type soak struct {
 	services            []lab.Service
 	// late spares the conductor too, once its use of resources has been noted.
 	late bool
+	// dials counts the source ports that reusePorts has tried.
+	dials int
 }
 
 var faults = []struct {
@@ -216,7 +218,9 @@ func (s *soak) reusePorts() {
 	h := s.pick(s.backends...)
 	var flows []site.Flow
 	for len(flows) < 8 {
-		conn := s.dial(site.TCP, bothVIPs[len(flows)%2], 0)
+		// These ports are below the range that the other traffic takes its own from.
+		s.dials++
+		conn := s.dial(site.TCP, bothVIPs[len(flows)%2], uint16(1024+s.dials%30_000))
 		if conn.Answer.Backend == h.Name {
 			// The side that closes first keeps the socket.
 			h.Server.Hangup(conn.Flow.Client)
