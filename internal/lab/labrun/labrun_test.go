@@ -35,16 +35,17 @@ func TestEachFunctionRunsWhereItBelongs(t *testing.T) {
 		{"p", strings.Fields("TestMain TestA TestGuestB FuzzC Example BenchmarkD BenchmarkGuestE")},
 		{"q", []string{"TestReleaseF"}},
 		{"untested", nil},
+		{endToEndPackage, []string{"TestGuestG"}},
 	}
 	for _, c := range []struct {
 		kind kind
 		opts options
 		want []string
 	}{
-		{tests, options{match: "."}, []string{"host p q -run=^(TestA|FuzzC|Example|TestReleaseF)$", "guest p -run=^(TestGuestB)$"}},
+		{tests, options{match: "."}, []string{"host p q -run=^(TestA|FuzzC|Example|TestReleaseF)$", "guest p -run=^(TestGuestB)$", "guest fairlead/e2e -run=^(TestGuestG)$"}},
 		{tests, options{match: "A$|F$", noRelease: true}, []string{"host p -run=^(TestA)$"}},
 		{tests, options{match: "A$/ipv6"}, []string{"host p -run=^(TestA)$/ipv6"}},
-		{guestTests, options{match: "."}, []string{"guest p -run=^(TestGuestB)$"}},
+		{guestTests, options{match: "."}, []string{"guest p -run=^(TestGuestB)$", "guest fairlead/e2e -run=^(TestGuestG)$"}},
 		{benchmarks, options{match: "."}, []string{"host p -bench=^(BenchmarkD)$", "guest p -bench=^(BenchmarkGuestE)$"}},
 		{guestTests, options{match: "TestA"}, nil},
 		{tests, options{match: "("}, nil},

@@ -26,6 +26,8 @@ var (
 	needsRelease    = regexp.MustCompile(`^Test(Guest)?Release[A-Z]`).MatchString
 )
 
+const endToEndPackage = "fairlead/e2e"
+
 // pkg is a package with its test functions.
 type pkg struct {
 	path      string
@@ -34,7 +36,9 @@ type pkg struct {
 
 // job is one run of go test, on the host or in the guest.
 type job struct {
-	inGuest             bool
+	inGuest bool
+	// endToEnd marks the guest's job for package e2e, which takes as long as all the others there.
+	endToEnd            bool
 	packages, functions []string
 	cmd                 *exec.Cmd
 }
@@ -69,7 +73,7 @@ func listPackages(ctx context.Context, patterns []string) ([]pkg, error) {
 	return pkgs, nil
 }
 
-// plan returns the host's job and the guest's, less one that has nothing to run.
+// plan returns the host's job and the guest's two, less any that has nothing to run.
 func plan(pkgs []pkg, k kind, opts options) ([]job, error) {
 	top, _, _ := strings.Cut(opts.match, "/")
 	wanted, err := regexp.Compile(top)
@@ -77,11 +81,13 @@ func plan(pkgs []pkg, k kind, opts options) ([]job, error) {
 		return nil, fmt.Errorf("RUN: %w", err)
 	}
 	var jobs []job
-	for _, inGuest := range []bool{false, true} {
-		j := job{inGuest: inGuest}
+	for _, j := range []job{{}, {inGuest: true}, {inGuest: true, endToEnd: true}} {
 		for _, p := range pkgs {
+			if j.inGuest && j.endToEnd != (p.path == endToEndPackage) {
+				continue
+			}
 			names := slices.DeleteFunc(slices.Clone(p.functions), func(name string) bool {
-				return !k.includes(name) || needsGuest(name) != inGuest || !wanted.MatchString(name) || (opts.noRelease && needsRelease(name))
+				return !k.includes(name) || needsGuest(name) != j.inGuest || !wanted.MatchString(name) || (opts.noRelease && needsRelease(name))
 			})
 			if len(names) > 0 {
 				j.packages = append(j.packages, p.path)

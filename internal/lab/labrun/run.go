@@ -60,7 +60,7 @@ func buildPrograms(ctx context.Context, dir string, jobs []job) error {
 			return err
 		}
 	}
-	if os.Getenv(program.Variable) != "" || !slices.ContainsFunc(jobs, func(j job) bool { return slices.Contains(j.packages, "fairlead/e2e") }) {
+	if os.Getenv(program.Variable) != "" || !slices.ContainsFunc(jobs, func(j job) bool { return slices.Contains(j.packages, endToEndPackage) }) {
 		return nil
 	}
 	built, err := program.Build(ctx, dir)
@@ -106,9 +106,11 @@ func runInTurn(jobs []job, output io.Writer) (failed error) {
 	return failed
 }
 
-// runTests runs the host's job beside the guest's, and prints their events as one stream.
+// runTests runs two jobs at a time, one for each core, and prints their events as one stream. The last starts when
+// either of the others ends.
 func runTests(jobs []job) error {
 	var group errgroup.Group
+	group.SetLimit(2)
 	events := &eventWriter{to: os.Stdout}
 	for _, j := range jobs {
 		group.Go(func() error {
