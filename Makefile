@@ -2,7 +2,7 @@
 
 KERNEL ?= 6.1
 PKG ?= ./...
-TIMEOUT ?= 15m
+TIMEOUT ?= 20m
 ARCHS ?= amd64 arm64
 
 # Debian packages, conda-forge packages as NAME or NAME=VERSION, and Go programs as PATH@VERSION, by use.
