@@ -21,21 +21,9 @@ import (
 	"fairlead/internal/site"
 )
 
-// shared is the cluster of all tests. Each has a namespace, a class and addresses of its own.
-var shared *kubelab.Cluster
-
-var startShared = sync.OnceValue(func() (err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*labtest.Patience)
-	defer cancel()
-	shared, err = kubelab.Start(ctx, nil, netip.Addr{})
-	return err
-})
-
 func TestMain(m *testing.M) {
 	m.Run()
-	if shared != nil {
-		shared.Close()
-	}
+	kubelab.CloseShared()
 }
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -43,14 +31,13 @@ var quiet = slog.New(slog.DiscardHandler)
 // connect returns a client with the rights that the manifests give.
 func connect(t *testing.T) *kubeclient.Client {
 	t.Helper()
-	kubelab.Need(t)
-	labtest.Must(t, startShared())
-	client, err := kubeclient.New(&config.Kubernetes{Kubeconfig: shared.Conductor, Namespace: kubelab.Namespace}, quiet)
+	client, err := kubeclient.New(&config.Kubernetes{Kubeconfig: kubelab.Shared(t).Conductor, Namespace: kubelab.Namespace}, quiet)
 	labtest.Must(t, err)
 	return client
 }
 
-// bench is a controller on the shared cluster, and stands in for its conductor.
+// bench is a controller on the shared cluster, and stands in for its conductor. Each has a namespace, a
+// class and addresses of its own.
 type bench struct {
 	*kubelab.User
 	t          *testing.T
@@ -73,7 +60,7 @@ func newBench(t *testing.T, size int) *bench {
 	t.Parallel()
 	client := connect(t)
 	b := &bench{t: t, number: benches.Add(1)}
-	b.User = shared.NewUser(t, fmt.Sprint("test", b.number))
+	b.User = kubelab.Shared(t).NewUser(t, fmt.Sprint("test", b.number))
 	b.CreateNode(b.Namespace, "", b.address(250))
 	b.controller, b.cfg = NewController(client, quiet), b.config(1, size)
 	return b

@@ -207,7 +207,7 @@ func TestTheShippedRolesAllowLittle(t *testing.T) {
 		"verb: patch, resource: nodes", "verb: list, resource: pods", "verb: update, resource: secrets, namespace: fairlead, name: fairlead-token",
 	} {
 		var review struct{ Status struct{ Allowed bool } }
-		labtest.Must(t, shared.Do(t.Context(), http.MethodPost, "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodPost, "/apis/authorization.k8s.io/v1/subjectaccessreviews",
 			"spec: {user: 'system:serviceaccount:fairlead:fairlead-conductor', resourceAttributes: {"+attributes+"}}", &review))
 		if review.Status.Allowed {
 			t.Errorf("the conductor may {%s}", attributes)

@@ -6,9 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
-	"net/netip"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -28,21 +26,9 @@ const (
 	forever = 2 * time.Hour
 )
 
-// shared is the cluster of all tests.
-var shared *kubelab.Cluster
-
-var startShared = sync.OnceValue(func() (err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*labtest.Patience)
-	defer cancel()
-	shared, err = kubelab.Start(ctx, nil, netip.Addr{})
-	return err
-})
-
 func TestMain(m *testing.M) {
 	m.Run()
-	if shared != nil {
-		shared.Close()
-	}
+	kubelab.CloseShared()
 }
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -50,9 +36,7 @@ var quiet = slog.New(slog.DiscardHandler)
 // connect returns a client with the rights that the manifests give.
 func connect(t *testing.T) *kubeclient.Client {
 	t.Helper()
-	kubelab.Need(t)
-	labtest.Must(t, startShared())
-	client, err := kubeclient.New(&config.Kubernetes{Kubeconfig: shared.Conductor, Namespace: kubelab.Namespace}, quiet)
+	client, err := kubeclient.New(&config.Kubernetes{Kubeconfig: kubelab.Shared(t).Conductor, Namespace: kubelab.Namespace}, quiet)
 	labtest.Must(t, err)
 	return client
 }
@@ -107,7 +91,7 @@ func parts(t *testing.T) (names []string) {
 	var list struct {
 		Items []struct{ Metadata struct{ Name string } }
 	}
-	labtest.Must(t, shared.Do(t.Context(), http.MethodGet, secretsPath+"?labelSelector="+labelPart, "", &list))
+	labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodGet, secretsPath+"?labelSelector="+labelPart, "", &list))
 	for _, item := range list.Items {
 		names = append(names, item.Metadata.Name)
 	}
@@ -128,7 +112,7 @@ func TestStore(t *testing.T) {
 	t.Run("a paused conductor is fenced off", func(t *testing.T) {
 		paused := lead(t, "a", forever)
 		paused.save(t, "before")
-		labtest.Must(t, shared.Do(t.Context(), http.MethodPatch, leasePath, `{"spec": {"leaseDurationSeconds": 1}}`, nil))
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodPatch, leasePath, `{"spec": {"leaseDurationSeconds": 1}}`, nil))
 		successor := lead(t, "b", LeaseTime*4)
 		if err := paused.Save(t.Context(), stateOf(large())); !errors.Is(err, store.ErrDeposed) || paused.active.Err() == nil {
 			t.Fatalf("the write after the pause gave %v", err)
@@ -151,7 +135,7 @@ func TestStore(t *testing.T) {
 
 	t.Run("a lost Lease ends the term", func(t *testing.T) {
 		a := lead(t, "a", LeaseTime)
-		labtest.Must(t, shared.Do(t.Context(), http.MethodDelete, leasePath, "", nil))
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodDelete, leasePath, "", nil))
 		<-a.active.Done()
 		if cause := context.Cause(a.active); !strings.Contains(cause.Error(), "renew the Lease") {
 			t.Errorf("the term ended with %v", cause)
@@ -160,9 +144,9 @@ func TestStore(t *testing.T) {
 
 	t.Run("others' edits do not depose", func(t *testing.T) {
 		a := lead(t, "a", forever)
-		labtest.Must(t, shared.Do(t.Context(), http.MethodPatch, secretsPath+"/"+stateName, `{"metadata": {"labels": {"backup": "yes"}}}`, nil))
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodPatch, secretsPath+"/"+stateName, `{"metadata": {"labels": {"backup": "yes"}}}`, nil))
 		a.save(t, "labelled")
-		labtest.Must(t, shared.Do(t.Context(), http.MethodDelete, secretsPath+"/"+stateName, "", nil))
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodDelete, secretsPath+"/"+stateName, "", nil))
 		a.save(t, "deleted")
 		lead(t, "a", forever).want(t, "deleted")
 	})
@@ -177,7 +161,7 @@ func TestStore(t *testing.T) {
 		}
 		a = lead(t, "a", forever)
 		a.want(t, text)
-		labtest.Must(t, shared.Do(t.Context(), http.MethodDelete, secretsPath+"/"+names[1], "", nil))
+		labtest.Must(t, kubelab.Shared(t).Do(t.Context(), http.MethodDelete, secretsPath+"/"+names[1], "", nil))
 		if state, err := a.Load(t.Context()); state != nil || err != nil {
 			t.Errorf("without a part, Load gave a state, or the error %v", err)
 		}
