@@ -24,6 +24,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 export CGO_ENABLED = 0
 export BPF2GO_CC = clang-16
 export BPF2GO_STRIP = llvm-strip-16
+# A cache shared between checkouts replays findings under another checkout's paths, where nolint comments are not found.
+export GOLANGCI_LINT_CACHE = $(CURDIR)/.tools/cache/lint
 
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo env "PATH=$$PATH")
 LABRUN = "$(CURDIR)/bin/labrun" -kernel $(KERNEL)
