@@ -33,6 +33,7 @@ func TestHealthChecksAreFilledIn(t *testing.T) {
 		"{port: 22}" + udp:           timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 22}),
 		"HTTP":                       timed(site.HealthCheck{Probe: site.ProbeHTTP, Port: 80, Path: "/"}),
 		"{dns: example.com.}" + udp:  timed(site.HealthCheck{Probe: site.ProbeDNS, Port: 80, Query: "example.com."}),
+		"{orderly_close: true}":      timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 80, OrderlyClose: true}),
 		"{tunnel: true}":             timed(site.HealthCheck{Probe: site.ProbeTCP, Port: 80, Tunnel: true}),
 		"{tunnel: true}" + udp:       timed(site.HealthCheck{Tunnel: true}),
 		"{tunnel: true, tcp: false}": timed(site.HealthCheck{Tunnel: true}),

@@ -31,6 +31,8 @@ var healthKeys = schema.Object[site.HealthCheck]{
 			"the HTTP status to expect; by default any from 200 to 399"),
 		schema.Field("body", textKind, func(h *site.HealthCheck) *string { return &h.Body },
 			"text that the response must contain"),
+		schema.Field("orderly_close", schema.Bool, func(h *site.HealthCheck) *bool { return &h.OrderlyClose },
+			"whether a check's connection ends with a FIN, and not with a reset").Or("false"),
 		schema.Field("interval", lasting(site.CheckIntervals), func(h *site.HealthCheck) *time.Duration { return &h.Interval },
 			"the time between checks").Or(site.DefaultHealthInterval.String()),
 		schema.Field("timeout", lasting(site.CheckTimeouts), func(h *site.HealthCheck) *time.Duration { return &h.Timeout },

@@ -283,6 +283,7 @@ var badServices = map[string]refusal{
 	"space in path":   {with("health: {http: /a b}"), 4, "%20"},
 	"header in host":  {with(`health: {http: /, host: "a\r\nb: c"}`), 4, "is not a host"},
 	"status on TCP":   {with("health: {status: 200}"), 4, `needs "http" or "https"`},
+	"orderly DNS":     {with("health: {dns: example.com, orderly_close: true}"), 4, `"orderly_close" needs a check by "tcp"`},
 	"bad query":       {with("health: {dns: a..b}"), 4, "not a domain name"},
 	"slow timeout":    {with("health: {timeout: 3s}"), 4, "longer than interval 2s"},
 	"no UDP check":    {with("health: {interval: 1s}", "protocol: udp"), 4, "names no check"},

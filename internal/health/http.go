@@ -20,15 +20,20 @@ const (
 	maxBody   = 64 << 10
 )
 
+// secure puts TLS on the connection of an HTTPS check, and returns any other as it is.
+func (t *target) secure(conn net.Conn) net.Conn {
+	if t.Probe != site.ProbeHTTPS {
+		return conn
+	}
+	// A backend's certificate names the service, not the address that is checked.
+	return tls.Client(conn, &tls.Config{ServerName: (&url.URL{Host: t.Host}).Hostname(), InsecureSkipVerify: true})
+}
+
 // askHTTP speaks on the connection itself, so no proxy, redirect or pool of connections can come into it.
 func (t *target) askHTTP(conn net.Conn) error {
 	path, err := url.ParseRequestURI(t.Path)
 	if err != nil {
 		return wrongAnswer("the path to check is not valid")
-	}
-	if t.Probe == site.ProbeHTTPS {
-		// A backend's certificate names the service, not the address that is checked.
-		conn = tls.Client(conn, &tls.Config{ServerName: (&url.URL{Host: t.Host}).Hostname(), InsecureSkipVerify: true})
 	}
 	request := &http.Request{
 		Method: http.MethodGet, URL: path, Close: true,

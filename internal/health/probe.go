@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 
@@ -24,8 +25,10 @@ func (w wrongAnswer) Error() string { return string(w) }
 func (t *target) probe(ctx context.Context, through *tunnel) (result, error) {
 	ctx, cancel := context.WithTimeout(ctx, t.Timeout)
 	defer cancel()
+	var closing sync.WaitGroup
+	defer closing.Wait()
 	if t.Probe != "" {
-		if err := t.ask(ctx); err != nil {
+		if err := t.ask(ctx, &closing); err != nil {
 			return judge(fmt.Sprintf("%s port %d", t.Probe, t.Port), err, t.Timeout)
 		}
 	}
@@ -37,18 +40,28 @@ func (t *target) probe(ctx context.Context, through *tunnel) (result, error) {
 	return result{state: site.Up}, nil
 }
 
-func (t *target) ask(ctx context.Context) error {
+// ask runs the check's own probe. An orderly close goes on in closing, so that it takes none of the tunnel probe's time.
+func (t *target) ask(ctx context.Context, closing *sync.WaitGroup) error {
 	network := "tcp"
 	if t.Probe == site.ProbeDNS {
 		network = "udp"
 	}
-	dialer := net.Dialer{KeepAlive: -1, Control: resetOnClose}
-	conn, err := dialer.DialContext(ctx, network, netip.AddrPortFrom(t.address, t.Port).String())
+	dialer := net.Dialer{KeepAlive: -1}
+	if !t.OrderlyClose {
+		dialer.Control = resetOnClose
+	}
+	socket, err := dialer.DialContext(ctx, network, netip.AddrPortFrom(t.address, t.Port).String())
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
-	defer interrupt(ctx, conn)()
+	conn, stop := t.secure(socket), interrupt(ctx, socket)
+	defer closing.Go(func() {
+		if t.OrderlyClose {
+			awaitClose(conn)
+		}
+		stop()
+		_ = socket.Close() // The verdict is in.
+	})
 	switch t.Probe {
 	case site.ProbeHTTP, site.ProbeHTTPS:
 		return t.askHTTP(conn)
@@ -57,13 +70,6 @@ func (t *target) ask(ctx context.Context) error {
 	default:
 		return nil
 	}
-}
-
-// resetOnClose leaves no TIME_WAIT socket or conntrack entry behind. A large site would keep 300,000 of them.
-func resetOnClose(_, _ string, raw syscall.RawConn) error {
-	return raw.Control(func(fd uintptr) {
-		_ = syscall.SetsockoptLinger(int(fd), syscall.SOL_SOCKET, syscall.SO_LINGER, &syscall.Linger{Onoff: 1}) // The probe works without.
-	})
 }
 
 // interrupt ends conn's reads and writes when ctx ends.

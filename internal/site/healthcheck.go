@@ -16,6 +16,8 @@ type HealthCheck struct {
 	Query string `json:"query,omitempty"`
 	// Tunnel says that the backend must also answer a packet sent through the tunnel.
 	Tunnel bool `json:"tunnel,omitempty"`
+	// OrderlyClose ends a check's connection with a FIN, and not with a reset.
+	OrderlyClose bool `json:"orderly_close,omitempty"`
 	// LameDuck says that a backend fails this check as soon as it wants no new connections, and still serves its old ones.
 	LameDuck bool `json:"lame_duck,omitempty"`
 

@@ -40,6 +40,9 @@ func (v *validator) checkHealth(h *HealthCheck, at Path) {
 	case h.Probe == ProbeDNS && !isDomain(h.Query):
 		v.refuse(at.key("health.dns"), `health: dns %.80q is not a domain name such as example.com, or "." for the root`, h.Query)
 	}
+	if h.OrderlyClose && (h.Probe == "" || h.Probe == ProbeDNS) {
+		v.refuse(at.key("health.orderly_close"), `health: key "orderly_close" needs a check by "tcp", "http" or "https"; remove it`)
+	}
 	if h.Probe == ProbeHTTP || h.Probe == ProbeHTTPS {
 		v.checkHTTP(h, at)
 		return
