@@ -34,13 +34,28 @@ type testSite struct {
 	t testing.TB
 }
 
-// newSite returns a site of a client, BIRD as the router, and a conductor that is not started yet. Timers that only
-// make a test wait are short. Those that a stall of a busy machine could run out (BGP's hold time, the conductor's
+// routers names the daemons that a site's router can run.
+var routers = []string{"BIRD", "FRR"}
+
+// speaker returns the lab.Options.NewSpeaker for one of routers.
+func speaker(tb testing.TB, router string) func(*lab.Lab) lab.Speaker {
+	tb.Helper()
+	if router == "FRR" {
+		labtest.NeedTool(tb, testlab.FRRPrograms+"/bgpd")
+		return testlab.FRR
+	}
+	return testlab.BIRD(labtest.NeedTool(tb, "bird"))
+}
+
+// newSite returns a site of a client, a router (BIRD by default), and a conductor that is not started yet. Timers that
+// only make a test wait are short. Those that a stall of a busy machine could run out (BGP's hold time, the conductor's
 // agent_timeout) are long, and a test that needs one to expire sets it in the options.
 func newSite(t testing.TB, options lab.Options) *testSite {
 	t.Helper()
 	labtest.NeedRoot(t)
-	options.NewSpeaker = testlab.BIRD(labtest.NeedTool(t, "bird"))
+	if options.NewSpeaker == nil {
+		options.NewSpeaker = speaker(t, "BIRD")
+	}
 	options.Fairlead = cmp.Or(options.Fairlead, programPath(t))
 	agent := lab.Keys{"grace": "300ms", "linger": "300ms", "repair_interval": "500ms"}
 	if guest.Inside() {

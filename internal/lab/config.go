@@ -175,8 +175,13 @@ func (h *Host) bgpConfig() string {
 	}
 	hold := h.lab.Options.HoldTime
 	peer := Keys{"address": h.Gateway().String(), "asn": strconv.Itoa(RouterASN)}
+	bfd := ""
+	if interval := h.lab.Options.BFD; interval > 0 {
+		bfd = fmt.Sprintf("{interval: %v, multiplier: 3}", interval)
+	}
 	return Keys{
 		"asn":       strconv.Itoa(BalancerASN),
+		"bfd":       bfd,
 		"hold_time": hold.String(),
 		"keepalive": (hold / 3).Truncate(time.Second).String(),
 		"peers":     "[" + peer.inline(h.Peer) + "]",

@@ -43,6 +43,8 @@ type Options struct {
 	// HoldTime is BGP's, in whole seconds. The default of 60 s outlasts the
 	// stalls of a busy machine.
 	HoldTime time.Duration
+	// BFD, if set, is the interval of BFD between the router and every balancer, with a multiplier of 3.
+	BFD time.Duration
 	// MTU is that of the site's own links. The default of 1600 leaves room for
 	// any tunnel around a full packet from the client, whose default is 1500.
 	MTU, ClientMTU int

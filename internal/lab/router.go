@@ -23,8 +23,8 @@ const (
 	RouterID    = "198.51.100.1"
 	RouterASN   = 65000
 	BalancerASN = 65001
-	// BGPMetric is the metric of the router's routes that come from BGP.
-	BGPMetric = 32
+	// BGPMetric is the metric of the router's routes that come from BGP. FRR has no other.
+	BGPMetric = 20
 )
 
 // subnet is a bridge on the router, with a prefix of each family.

@@ -1,12 +1,12 @@
 package testlab
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -32,6 +32,7 @@ type bird struct {
 const birdConfig = `log stderr all;
 router id %[1]s;
 protocol device { }
+protocol bfd { interface "*" { interval %[5]d ms; multiplier 3; }; }
 protocol kernel { ipv4 { export all; }; merge paths on; metric %[2]d; }
 protocol kernel { ipv6 { export all; }; merge paths on; metric %[2]d; }
 template bgp balancer {
@@ -40,6 +41,7 @@ template bgp balancer {
 	hold time %[4]d;
 	error wait time 1, 1;
 	graceful restart aware;
+	bfd %[6]s;
 	debug { states };
 	ipv4 { import all; export none; };
 	ipv6 { import all; export none; };
@@ -58,13 +60,20 @@ func (b *bird) AddPeer(h *lab.Host) error {
 }
 
 func (b *bird) writeConfig() error {
-	text := fmt.Sprintf(birdConfig, lab.RouterID, lab.BGPMetric, lab.RouterASN, b.lab.Options.HoldTime/time.Second)
+	bfd := "off"
+	if b.lab.Options.BFD > 0 {
+		bfd = "on"
+	}
+	text := fmt.Sprintf(birdConfig, lab.RouterID, lab.BGPMetric, lab.RouterASN, b.lab.Options.HoldTime/time.Second, bfdMilliseconds(b.lab), bfd)
 	return b.lab.WriteFile("bird.conf", text+b.peers.String())
 }
 
+// bfdMilliseconds is the interval of the router's BFD, which needs one even if no peer uses it.
+func bfdMilliseconds(l *lab.Lab) int64 { return cmp.Or(l.Options.BFD, time.Second).Milliseconds() }
+
 // run starts a BIRD whose configuration, socket and log are named for name.
 func (b *bird) run(n *netns.Namespace, name string) (*netns.Process, error) {
-	cmd := exec.Command(b.path, "-f", "-c", name+".conf", "-s", name+".sock")
+	cmd := favoured(b.path, "-f", "-c", name+".conf", "-s", name+".sock")
 	cmd.Dir = b.lab.Dir
 	return lab.StartLogged(n, cmd, filepath.Join(b.lab.Dir, name+".log"))
 }

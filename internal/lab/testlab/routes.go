@@ -1,5 +1,5 @@
-// Package testlab adds to a lab what only tests need: BIRD as the router, and control of the router's routes. The
-// fairlead program does not link it.
+// Package testlab adds to a lab what only tests need: BIRD or FRR as the router, and control of the router's routes.
+// The fairlead program does not link it.
 package testlab
 
 import (
