@@ -382,6 +382,20 @@ func imageChangesInMidWalk(t *testing.T, s *hopSite) {
 	})
 }
 
+func TestRedirectorAsksAHolderInVainOnlyOnceForAFlow(t *testing.T) {
+	t.Parallel()
+	s := newHopSite(t)
+	serveWeb(t, s.a, s.c)
+	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
+		c := s.openOn(t, kind, v6, s.a)
+		s.steerLists(t, kind, nil, bucket{s.b, s.c, s.a})
+		expectEcho(t, c)
+		labtest.Must(t, s.edge.SetUp("c", false))
+		defer func() { labtest.Must(t, s.edge.SetUp("c", true), s.edge.AddAddress("c", hopFar.subnets()[1])) }()
+		expectUpload(t, c, 50_000)
+	})
+}
+
 func translatedHolder(t *testing.T, s *hopSite) {
 	serveWeb(t, s.a)
 	inPod := udpSocket(t, addPod(t, s.c), netip.AddrPortFrom(netip.IPv6Unspecified(), 8080), netip.AddrPort{})

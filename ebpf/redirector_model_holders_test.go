@@ -24,10 +24,13 @@ const (
 
 const modelSYN, modelRST = 2, 4
 
+// modelShortcut is the count in the cursor of a packet that has taken one.
+const modelShortcut = 63
+
 // holderCases are those to which the random frames must lead.
 var holderCases = []string{
 	"answered without a service", "answered a known peer: true", "answered a known peer: false",
-	"asked first", "asked next", "asked a ninth", "asked a doubtful one", "sent to a stock one",
+	"took a shortcut", "asked first", "asked next", "asked a ninth", "asked a doubtful one", "sent to a stock one",
 	"error kept", "reset kept", "kept as sure", "kept as invisible", "dropped",
 	"new 6 kept", "new 17 kept", "new 6 moved", "new 17 moved",
 }
@@ -112,15 +115,48 @@ func (m *redirectorModel) path(s *Service, client netip.AddrPort) (current netip
 	return current, path
 }
 
+type modelFlowKey struct {
+	client   netip.AddrPort
+	port     uint16
+	protocol Protocol
+}
+
+type modelGuess struct {
+	Backend
+	place int
+}
+
+// shortcut learns from a packet that has come back, and returns where any other goes ahead of its path, if anywhere.
+func (m *redirectorModel) shortcut(s *Service, t *modelTunnel, flow modelFlow, path []Backend, asked int) netip.Addr {
+	key := modelFlowKey{flow.client, flow.vip.Port(), s.Protocol}
+	guess, known := m.shortcuts[key]
+	switch {
+	case t.request != modelNext && slices.Index(path, guess.Backend) > 0:
+		return guess.Address
+	case t.request != modelNext:
+	case asked >= len(path) || path[asked].Stock:
+		delete(m.shortcuts, key)
+	case !known || asked > guess.place:
+		m.shortcuts[key] = modelGuess{path[asked], asked}
+	}
+	return netip.Addr{}
+}
+
 // walk sets the hop of a packet at its first hop, if it has one. It returns false if the packet is to be dropped.
 func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags byte) bool {
 	current, path := m.path(s, flow.client)
 	asked := 0
 	if t.request == modelNext {
-		asked = t.cursor / 8
+		asked = t.cursor / 8 % modelShortcut
+	}
+	var shortcut netip.Addr
+	if flags&modelSYN == 0 && len(path) > 0 {
+		shortcut = m.shortcut(s, t, flow, path, asked)
 	}
 	name := "dropped"
 	switch {
+	case shortcut.IsValid():
+		name, t.hop, t.hopRequest, t.hopCursor = "took a shortcut", shortcut, modelAsk, modelShortcut*8+m.generation%8
 	case flags&modelSYN == 0 && asked < len(path) && path[asked].Stock:
 		name, t.hop, t.hopRequest = "sent to a stock one", path[asked].Address, modelKeep
 	case flags&modelSYN == 0 && asked < len(path):

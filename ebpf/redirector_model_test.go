@@ -44,6 +44,7 @@ func hopDrop(reason string) hopVerdict { return hopVerdict{action: tcDrop, reaso
 // redirectorModel says in plain Go what the program does on an xdpRig's host, whose only sockets are listeners.
 type redirectorModel struct {
 	balancerModel
+	shortcuts          map[modelFlowKey]modelGuess
 	trusted, conntrack bool
 	generation         int
 	listens            map[uint16]bool
@@ -236,8 +237,7 @@ func (m *redirectorModel) sendOn(frame []byte, t *modelTunnel, service string, l
 		uncounted: t.request == modelAsk || t.request == modelNext}
 }
 
-func randomTunnelFrame(random *rand.Rand, state *State, generation int) []byte {
-	inner := randomFrame(random, state)[14:]
+func randomTunnelFrame(random *rand.Rand, state *State, inner []byte, generation int) []byte {
 	if random.IntN(20) == 0 || len(inner) == 0 {
 		inner = pickFrom(random, flowPacket(TCP, rigClient4, netip.AddrPortFrom(state.Self, 22), nil),
 			flowPacket(UDP, rigClient6, netip.AddrPortFrom(pickFrom(random, rigHost6, rigA6), 22), nil))
@@ -294,6 +294,7 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 	for seed := range uint64(seeds) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		model := redirectorModel{balancerModel: balancerModel{randomBalancerState(random), 1500}, listens: listens, met: met}
+		model.shortcuts = map[modelFlowKey]modelGuess{}
 		addRandomHolders(random, &model.state)
 		model.state.TunnelSources = []netip.Prefix{netip.PrefixFrom(rigRouter4, 28), netip.PrefixFrom(rigRouter6, 120)}
 		b.restart(t)
@@ -301,12 +302,16 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 		want, running := b.stats(t), b.redirector.running
 		model.generation, model.conntrack = int(b.redirector.generation), running.sawConntrack && running.blind == nil
 		labtest.Must(t, r.host.Do(func() error {
+			var inner []byte
 			for i := range frames {
 				if i > 0 && i%500 == 0 {
 					model.trusted = !model.trusted
 					labtest.Must(t, b.redirector.Trust(map[bool]time.Duration{true: time.Hour}[model.trusted]))
 				}
-				frame := randomTunnelFrame(random, &model.state, model.generation)
+				if i%3 == 0 {
+					inner = randomFrame(random, &model.state)[14:]
+				}
+				frame := randomTunnelFrame(random, &model.state, slices.Clone(inner), model.generation)
 				v, out := model.judge(frame), skbContext{}
 				options := cilium.RunOptions{Data: frame, DataOut: make([]byte, len(frame)+256), Context: in, ContextOut: &out}
 				action, err := b.redirector.running.program.Run(&options)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "holds.h"
+#include "shortcut.h"
 #include "siphash.h"
 
 // trusted_until is the time, on the coarse monotonic clock, until which the image is known to be the newest.
@@ -75,7 +76,7 @@ __noinline int path_has(const struct path *path, u32 member)
 {
 #pragma nounroll
 	for (u32 i = 0; path && i < MAX_PATH && i < path->length; i++)
-		if ((u16)path->members[i] == (u16)member)
+		if (path->members[i] == member)
 			return true;
 	return false;
 }
@@ -145,14 +146,31 @@ STEP ask_next(struct visit *v, const struct rows *rows)
 		}
 	}
 
-	u64 asked = v->request == REQUEST_NEXT ? v->cursor >> GENERATION_BITS : 0;
+	const bool returned = v->request == REQUEST_NEXT;
+	u64 asked = returned ? v->cursor >> GENERATION_BITS : 0;
+	u32 next = NO_BACKEND;
+
+	if (asked == ASKED_SHORTCUT)
+		asked = 0;
 	OPAQUE(asked);
-	if (asked >= MAX_PATH || asked >= path.length)
+	if (asked < MAX_PATH && asked < path.length)
+		next = path.members[asked];
+	asked++;
+	if (returned) {
+		// A stock backend keeps whatever it gets, so no guess may lead there.
+		shortcut_note(v, next & MEMBER_STOCK ? NO_BACKEND : next, asked);
+	} else if (path.length > 1) {
+		const u32 guess = shortcut_find(v);
+		if (guess != NO_BACKEND && guess != next && path_has(&path, guess)) {
+			next = guess;
+			asked = ASKED_SHORTCUT;
+		}
+	}
+	if (next == NO_BACKEND)
 		return GO_ON;
-	const u32 next = path.members[asked];
 	set_hop(v, peer_at(image, (u16)next), next & MEMBER_STOCK ? REQUEST_KEEP : REQUEST_ASK);
-	v->hop_cursor = (asked + 1) << GENERATION_BITS | (v->generation & GENERATION_MASK);
-	v->missed_here = v->request == REQUEST_NEXT;
+	v->hop_cursor = asked << GENERATION_BITS | (v->generation & GENERATION_MASK);
+	v->missed_here = returned;
 	return GO_ON;
 }
 

@@ -65,8 +65,8 @@ var Rules = []Rule{Prepare, FreshReports, Grace, Lists, AskBalancers, ReportsAdd
 type ChurnResult struct {
 	// Broken counts the connections on living backends that were reset, or that got no packet through for giveUpTime.
 	Connections, Broken int
-	// Packets counts one a second for each connection. Of those that were PassedOn, Asked sums the holders visited.
-	Packets, PassedOn, Asked int
+	// Packets counts one a second for each connection. Of those that were PassedOn, Hops sums the trips between backends.
+	Packets, PassedOn, Hops int
 	// Stalled counts those that were dropped, for TCP to send again.
 	Stalled int
 	// LongestList is the most holders that a bucket had.
@@ -79,7 +79,7 @@ type ChurnResult struct {
 // Add sums two results.
 func (r *ChurnResult) Add(o ChurnResult) {
 	r.Connections, r.Broken, r.Stalled = r.Connections+o.Connections, r.Broken+o.Broken, r.Stalled+o.Stalled
-	r.Packets, r.PassedOn, r.Asked = r.Packets+o.Packets, r.PassedOn+o.PassedOn, r.Asked+o.Asked
+	r.Packets, r.PassedOn, r.Hops = r.Packets+o.Packets, r.PassedOn+o.PassedOn, r.Hops+o.Hops
 	r.LongestList = max(r.LongestList, o.LongestList)
 }
 

@@ -108,6 +108,6 @@ func reportChurn(b *testing.B, r ChurnResult) {
 	b.ReportMetric(float64(r.Broken), "broken")
 	b.ReportMetric(100*float64(r.PassedOn)/float64(r.Packets), "%-passed-on")
 	b.ReportMetric(100*float64(r.Stalled)/float64(r.Packets), "%-stalled")
-	b.ReportMetric(float64(r.Asked)/float64(r.PassedOn), "holders-asked")
+	b.ReportMetric(float64(r.Hops)/float64(r.PassedOn), "hops")
 	b.ReportMetric(float64(r.LongestList), "longest-list")
 }

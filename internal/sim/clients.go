@@ -25,9 +25,11 @@ type connection struct {
 	visible, ends time.Time
 	// heard is when a packet last got through.
 	heard time.Time
-	// checked is the epoch in which its packets were last seen to arrive through every balancer, and asked is how many
-	// holders they then visited.
-	checked, asked int
+	// checked is the epoch in which its packets were last seen to arrive through every balancer, and hops is how many
+	// trips between backends its last one made.
+	checked, hops int
+	// shortcut is the holder that the first hop named by shortcutAt asks ahead of the others.
+	shortcut, shortcutAt *host
 	// bucket is its own in a table of this shape.
 	shape  snapshot.Shape
 	bucket int
@@ -59,7 +61,9 @@ type clients struct {
 	reusable []netip.AddrPort
 	// epoch rises whenever a packet's path may have changed.
 	epoch int
-	path  []uint16
+	// listed and asked are scratch space for path.
+	listed []uint16
+	asked  []*host
 }
 
 func (w *churn) startClients() {
@@ -202,7 +206,8 @@ func (w *churn) forward() {
 		switch {
 		case worst == delivered:
 			c.checked, c.heard = w.epoch, w.now
-			w.result.PassedOn, w.result.Asked = w.result.PassedOn+min(1, c.asked), w.result.Asked+c.asked
+			w.result.PassedOn, w.result.Hops = w.result.PassedOn+min(1, c.hops), w.result.Hops+c.hops
+			c.hops = min(1, c.hops) // the next one has a shortcut
 		case worst == dropped && w.now.Sub(c.heard) < giveUpTime:
 			w.result.Stalled++
 		default:
@@ -215,7 +220,7 @@ func (w *churn) forward() {
 // deliver does what the redirectors do with a packet that is no SYN.
 func (w *churn) deliver(c *connection, via *view) fate {
 	first := w.receiver(via, c)
-	c.asked = 0
+	c.hops = 0
 	switch {
 	case first == nil:
 		return dropped
@@ -226,12 +231,16 @@ func (w *churn) deliver(c *connection, via *view) fate {
 	}
 	v := first.view
 	bucket := c.bucketIn(v)
-	for _, backend := range w.holders(v, bucket, c.client) {
-		holder := w.backends[v.numbers[backend]]
-		if holder == first {
-			continue
+	path := w.path(first, bucket, c.client)
+	if c.shortcutAt == first && slices.Index(path, c.shortcut) > 0 {
+		path = slices.Insert(path, 0, c.shortcut)
+	}
+	for asked, holder := range path {
+		// Each that was asked before has sent the packet back.
+		c.hops = 2*asked + 1
+		if asked > 0 {
+			c.shortcut, c.shortcutAt = holder, first
 		}
-		c.asked++
 		switch {
 		case !w.receives(holder):
 			return dropped
@@ -248,25 +257,26 @@ func (w *churn) deliver(c *connection, via *view) fate {
 	return dropped
 }
 
-// holders returns the backends that a host asks, in order.
-func (w *churn) holders(v *view, bucket int, client netip.AddrPort) []uint16 {
-	svc := v.svc
+// path returns the backends that a host asks, in order.
+func (w *churn) path(first *host, bucket int, client netip.AddrPort) []*host {
+	v, svc := first.view, first.view.svc
 	if w.Without == OldTable {
 		svc = new(*svc)
 		svc.Other = nil
 	}
-	w.path = svc.AppendPath(w.path[:0], v.slots, bucket, client)
+	w.listed = svc.AppendPath(w.listed[:0], v.slots, bucket, client)
 	if w.Without == Lists {
-		w.path = w.path[:min(len(w.path), 2)]
+		w.listed = w.listed[:min(len(w.listed), 2)]
 	}
-	rank := func(backend uint16) int {
-		if svc.Backends[backend].Doubtful() {
-			return 1
+	w.asked = w.asked[:0]
+	for _, doubtful := range []bool{false, true} {
+		for _, backend := range w.listed {
+			if h := w.backends[v.numbers[backend]]; h != first && svc.Backends[backend].Doubtful() == doubtful {
+				w.asked = append(w.asked, h)
+			}
 		}
-		return 0
 	}
-	slices.SortStableFunc(w.path, func(a, b uint16) int { return rank(a) - rank(b) })
-	return w.path
+	return w.asked
 }
 
 func (w *churn) hides(h *host, c *connection) bool {

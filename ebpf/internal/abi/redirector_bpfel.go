@@ -117,6 +117,7 @@ const (
 const (
 	RedirectorMapCounters          = "counters"
 	RedirectorMapImages            = "images"
+	RedirectorMapShortcuts         = "shortcuts"
 	RedirectorMapTrustedUntil      = "trusted_until"
 	RedirectorProgRedirector       = "redirector"
 	RedirectorVarExportDrop        = "export_drop"
@@ -185,6 +186,7 @@ type RedirectorProgramSpecs struct {
 type RedirectorMapSpecs struct {
 	Counters     *ebpf.MapSpec `ebpf:"counters"`
 	Images       *ebpf.MapSpec `ebpf:"images"`
+	Shortcuts    *ebpf.MapSpec `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.MapSpec `ebpf:"trusted_until"`
 }
 
@@ -229,6 +231,7 @@ func (o *RedirectorObjects) Close() error {
 type RedirectorMaps struct {
 	Counters     *ebpf.Map `ebpf:"counters"`
 	Images       *ebpf.Map `ebpf:"images"`
+	Shortcuts    *ebpf.Map `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.Map `ebpf:"trusted_until"`
 }
 
@@ -236,6 +239,7 @@ func (m *RedirectorMaps) Close() error {
 	return _RedirectorClose(
 		m.Counters,
 		m.Images,
+		m.Shortcuts,
 		m.TrustedUntil,
 	)
 }
