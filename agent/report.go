@@ -82,6 +82,7 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 			Name: svc.Name, Engine: outcome.Engine, Error: errorText(failed[svc.Name]), Note: outcome.Note,
 			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
 			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: byName, EntriesByAddress: entries.ByBackend, OldEntries: entries.Old,
+			WaitedFor: entries.WaitedFor,
 		})
 	}
 	return r

@@ -92,8 +92,13 @@ func (r *reporter) run(ctx context.Context) {
 		if reached := r.prober.reached.Load(); reached != nil {
 			sent.Reached = *reached
 		}
+		for _, flow := range r.follower.Receipt().WaitedFor {
+			if heard, closed := a.balancer.Closed[flow]; closed {
+				sent.Closed = append(sent.Closed, report.Entry{Flow: flow, Heard: heard})
+			}
+		}
 		serial++
-		sent.Serial = serial
+		sent.Serial, sent.Clock = serial, time.Now()
 		r.follower.Report(&sent)
 	}
 }

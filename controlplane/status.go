@@ -29,7 +29,7 @@ func (c *conductor) describe(v *view, now time.Time) api.Status {
 		v.complete(&status.Services[i], &v.Snapshot.Services[i])
 	}
 	for _, a := range v.Agents {
-		a.Usage, a.Reached = nil, nil
+		a.Report = a.Brief()
 		status.Agents = append(status.Agents, api.AgentStatus{Report: a.Report, Seen: a.Seen, Silent: a.Silent})
 	}
 	c.warnings.Range(func(matter, cause any) bool {

@@ -108,6 +108,38 @@ func TestGuestStockBackends(t *testing.T) {
 	}
 }
 
+func TestGuestDrainEndsThoughConnectionsClosedThroughAnotherBalancer(t *testing.T) {
+	guest.Need(t)
+	s := newSite(t, emulated("5s"))
+	balancers := s.addBalancers("lb1", "lb2")
+	for _, name := range []string{"a", "b"} {
+		s.add(lab.HostSpec{Name: name, Roles: []site.Role{site.RoleBackend}, Stock: true})
+	}
+	s.start(lab.Service{Name: "web", Engine: site.IPVS, Keys: lab.Keys{"health": "none"}})
+	s.steer(balancers[0])
+	a := s.Host("a")
+	conns, open := []*lab.Conn{s.dialTo(a, lab.VIP4), s.dialTo(a, lab.VIP6)}, s.dialTo(a, lab.VIP4)
+	for _, via := range []*lab.Host{balancers[1], balancers[0]} {
+		s.steer(via)
+		for _, conn := range append(conns, open) {
+			s.must(conn.Exchange(s.ctx(), 100))
+		}
+	}
+	for _, conn := range conns {
+		conn.Close()
+	}
+	s.run(0, "drain", "a")
+	s.await(func() error {
+		if b := s.backendStatus(a); b.State != api.Draining || b.Connections != 2 {
+			return fmt.Errorf("a is %s with %d entries, and not with one on each balancer", b.State, b.Connections)
+		}
+		return nil
+	})
+	s.must(open.Exchange(s.ctx(), 100))
+	open.Close()
+	s.run(0, "drain", "a", "--wait")
+}
+
 // patientHealth outlasts the stalls of an emulated machine.
 const patientHealth = "{http: /healthz, tunnel: true, interval: 2s, timeout: 2s, rise: 1, fall: 20}"
 

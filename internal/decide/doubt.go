@@ -116,7 +116,7 @@ func (s *State) Receipt(r *report.Report) report.Receipt {
 	steady := !s.wavering[r.Name] && !s.Isolated && !s.straying
 	receipt := report.Receipt{Settled: s.Settled, Fresh: steady && r.Applied == s.Snapshot.ID}
 	if r.Is(site.RoleBalancer) {
-		receipt.Probe = s.probes
+		receipt.Probe, receipt.WaitedFor = s.probes, s.waitedFor
 	}
 	return receipt
 }

@@ -23,6 +23,8 @@ type Fleet struct {
 	Redirectors map[string]Redirector
 	// Entries counts the connection entries that IPVS holds for each backend, over all balancers.
 	Entries map[site.Membership]uint64
+	// waitedFor are the flows of those that drains wait for.
+	waitedFor []site.Flow
 	// OnXDP has the services that some balancer runs on XDP although they name IPVS.
 	OnXDP map[string]bool
 	// OlderBalancers names those that cannot follow lists of holders.
@@ -67,6 +69,7 @@ func (s *State) Observe(roll Roll) {
 	for i := range s.Agents {
 		s.observeAgent(&s.Agents[i], roll.now)
 	}
+	s.observeEntries()
 	s.presumeAgents()
 	s.observeDoubts()
 	for i := range s.Agents {
@@ -131,17 +134,6 @@ func (s *State) observeServices(a *Agent) {
 	for _, running := range a.Services {
 		if running.Engine == site.XDP && running.Note != "" {
 			s.OnXDP[running.Name] = true
-		}
-		svc := s.Snapshot.Service(running.Name)
-		if svc == nil || len(running.Entries) == 0 {
-			continue
-		}
-		for _, b := range svc.Backends {
-			n := running.Entries[b.Name]
-			if a.Has(report.DetailsEntries) {
-				n = running.EntriesByAddress[b.Address]
-			}
-			s.Entries[site.Membership{Service: svc.Name, Backend: b.Address}] += n
 		}
 	}
 }

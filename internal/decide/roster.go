@@ -112,6 +112,14 @@ func (a *Agent) carryOn(old *Agent, behind bool) {
 	}
 }
 
+// ourTime converts a time in the agent's report to the conductor's clock.
+func (a *Agent) ourTime(theirs time.Time) time.Time {
+	if theirs.IsZero() {
+		return theirs
+	}
+	return a.Seen.Add(theirs.Sub(a.Clock))
+}
+
 func (a *Agent) listedAt() uint64 {
 	if a.Usage == nil {
 		return 0

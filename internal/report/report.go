@@ -39,6 +39,8 @@ type Report struct {
 	Run string `json:"run,omitempty"`
 	// Serial rises with each report of a run, so that one which was held up cannot undo a later one.
 	Serial uint64 `json:"serial,omitempty"`
+	// Clock is the host's time when it sent the report, by which its other times are to be read.
+	Clock time.Time `json:"clock,omitzero"`
 	// Engines are those that a balancer has.
 	Engines []site.Engine `json:"engines,omitempty"`
 	// Features are what the agent can do beyond what those of format 1 could.
@@ -67,6 +69,8 @@ type Report struct {
 	Usage *site.Usage `json:"usage,omitempty"`
 	// Reached says whether each address of the last Receipt.Probe answers through the tunnel, once that is known.
 	Reached map[netip.Addr]bool `json:"reached,omitempty"`
+	// Closed has the flows of the last Receipt.WaitedFor that a balancer has seen close.
+	Closed []Entry `json:"closed,omitempty"`
 	// Load is the host's CPU use, from 0 to 1.
 	Load *float64 `json:"load,omitempty"`
 }
@@ -84,6 +88,8 @@ type Receipt struct {
 	Fresh bool `json:"fresh,omitempty"`
 	// Probe lists the backends that a balancer should probe: those that the conductor has lost, and one that it has not.
 	Probe []netip.Addr `json:"probe,omitempty"`
+	// WaitedFor has the flows of every balancer's Service.WaitedFor.
+	WaitedFor []site.Flow `json:"waited_for,omitempty"`
 	// Labels are those of the Kubernetes node that has the agent's name. They are nil if no such node is known.
 	Labels map[string]string `json:"labels,omitzero"`
 }
@@ -105,6 +111,15 @@ type Service struct {
 	EntriesByAddress map[netip.Addr]uint64 `json:"entries_by_address,omitempty"`
 	// OldEntries counts those that were made under an earlier table, and so may lead elsewhere than today's does.
 	OldEntries uint64 `json:"old_entries,omitempty"`
+	// WaitedFor lists the established entries of draining backends, up to a limit.
+	WaitedFor []Entry `json:"waited_for,omitempty"`
+}
+
+// Entry is a flow in IPVS's table, and the time of its last packet.
+type Entry struct {
+	Flow    site.Flow  `json:"flow"`
+	Backend netip.Addr `json:"backend,omitzero"`
+	Heard   time.Time  `json:"heard"`
 }
 
 // PeerEstablished is the state of a BGP session that is up.
@@ -131,3 +146,13 @@ func (r *Report) Is(role site.Role) bool { return slices.Contains(r.Roles, role)
 
 // Has reports whether the agent has a feature.
 func (r *Report) Has(feature Feature) bool { return slices.Contains(r.Features, feature) }
+
+// Brief returns the report without the long lists that only decisions need.
+func (r *Report) Brief() Report {
+	brief := *r
+	brief.Usage, brief.Reached, brief.Closed, brief.Services = nil, nil, nil, slices.Clone(r.Services)
+	for i := range brief.Services {
+		brief.Services[i].WaitedFor = nil
+	}
+	return brief
+}

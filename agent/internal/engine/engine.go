@@ -6,8 +6,10 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"time"
 
 	"fairlead/ebpf"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -75,6 +77,8 @@ type Counters struct {
 	Rules      map[string]ebpf.RuleStats
 	// Entries are by service.
 	Entries map[string]Entries
+	// Closed has the last packet of flows that have closed through this balancer.
+	Closed map[site.Flow]time.Time
 	// Writes counts changes to the kernel by driver, and Drift those passes in which they were repairs.
 	Writes, Drift map[string]uint64
 	// Problems are the current ones that belong to no one service.
@@ -87,6 +91,8 @@ type Entries struct {
 	ByBackend map[netip.Addr]uint64
 	// Old counts those that were made under an earlier table.
 	Old uint64
+	// WaitedFor lists some of those that lead to draining backends.
+	WaitedFor []report.Entry
 }
 
 // NewCounters returns counters that engines can add to.

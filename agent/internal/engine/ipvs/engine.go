@@ -65,6 +65,7 @@ type Engine struct {
 	routes   []fou.Route
 	services []snapshot.Service
 	ledger   ledger
+	flows    flows
 
 	// steady is what the last Apply was given, if it did all of it and read the counters. Otherwise it is nil.
 	steady *engine.Desired

@@ -43,6 +43,7 @@ func (c Counters) plus(o Counters) Counters {
 func (e *Engine) Count(c *engine.Counters) {
 	maps.Copy(c.Writes, e.writes)
 	maps.Copy(c.Drift, e.drift)
+	c.Closed = e.flows.closed
 	for _, rule := range e.ruleStats {
 		if reason, ok := dropReasons[rule.Chain]; ok {
 			c.Drops[reason] += rule.Packets
@@ -52,7 +53,7 @@ func (e *Engine) Count(c *engine.Counters) {
 		svc := &e.services[i]
 		counted := e.ledger.services[svc.Name]
 		c.Traffic[svc.Name] = ebpf.Traffic{Packets: counted.Packets, Bytes: counted.Bytes}
-		c.Entries[svc.Name] = engine.Entries{ByBackend: map[netip.Addr]uint64{}, Old: counted.OldConnections}
+		c.Entries[svc.Name] = engine.Entries{ByBackend: map[netip.Addr]uint64{}, Old: counted.OldConnections, WaitedFor: e.flows.waitedFor[svc.Name]}
 		for _, b := range svc.Backends {
 			own := counted.Backends[b.Address]
 			c.AddBackend(b.Address, ebpf.Traffic{Packets: own.Packets, Bytes: own.Bytes})
@@ -68,7 +69,7 @@ func (e *Engine) Count(c *engine.Counters) {
 func (e *Engine) readStats(ctx context.Context, unchanged bool) error {
 	kernel, ipvsErr := e.read(ctx)
 	rules, rulesErr := e.rules.Stats(ctx)
-	if err := errors.Join(ipvsErr, rulesErr); err != nil {
+	if err := errors.Join(ipvsErr, rulesErr, e.readFlows()); err != nil {
 		return err
 	}
 	writes := map[string]uint64{
