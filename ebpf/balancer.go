@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -18,7 +17,6 @@ import (
 	"fairlead/ebpf/internal/image"
 	"fairlead/ebpf/internal/nexthop"
 	"fairlead/internal/host/rtnl"
-	"fairlead/internal/wait"
 )
 
 // Mode is the place where an XDP program runs.
@@ -49,9 +47,6 @@ type BalancerConfig struct {
 	Logger *slog.Logger
 }
 
-// refreshInterval is how often routes and neighbours are read again.
-const refreshInterval = time.Second
-
 var errBalancerClosed = errors.New("the XDP driver is closed")
 
 // Balancer drives the XDP program. Its methods are safe for concurrent use.
@@ -59,8 +54,6 @@ type Balancer struct {
 	config   BalancerConfig
 	netlink  *netlink.Handle
 	attacher *hook.XDP
-	stop     context.CancelFunc
-	stopped  chan struct{}
 
 	mu       sync.Mutex
 	closed   bool
@@ -89,12 +82,13 @@ func NewBalancer(config BalancerConfig) (*Balancer, error) {
 		handle.Close()
 		return nil, err
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	b := &Balancer{
-		config: config, netlink: handle, attacher: attacher, stop: stop, stopped: make(chan struct{}),
-		resolver: nexthop.NewResolver(handle, config.Sources),
+	b := &Balancer{config: config, netlink: handle, attacher: attacher}
+	b.resolver, err = nexthop.NewResolver(handle, config.Interfaces, config.Sources, b.followNextHops, config.Logger)
+	if err != nil {
+		attacher.Close()
+		handle.Close()
+		return nil, err
 	}
-	go b.followNextHops(ctx)
 	return b, nil
 }
 
@@ -143,24 +137,23 @@ func (b *Balancer) apply(want State) error {
 	} else {
 		l = newLayout(want)
 	}
-	if err := b.converge(l); err != nil {
+	err := b.converge(l)
+	// After a failure, this has the resolver follow the backends that still run. After a first attachment, the mode that
+	// is known only now bears on paths.
+	if problem := b.refresh(); problem != nil {
+		b.config.Logger.Warn("cannot follow the routes to backends", "error", problem)
+	}
+	if err != nil {
 		return err
 	}
 	return errors.Join(l.problems(b.running.paths)...)
 }
 
-func (b *Balancer) followNextHops(ctx context.Context) {
-	defer close(b.stopped)
-	var lastProblem string
-	for wait.Sleep(ctx, refreshInterval) {
-		b.mu.Lock()
-		err := b.refresh()
-		b.mu.Unlock()
-		if err != nil && err.Error() != lastProblem {
-			b.config.Logger.Warn("cannot refresh XDP's next hops", "error", err)
-		}
-		lastProblem = fmt.Sprint(err)
-	}
+// followNextHops is called when routes or neighbours have changed.
+func (b *Balancer) followNextHops() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.refresh()
 }
 
 // Stats reads the counters.
@@ -208,14 +201,13 @@ func (b *Balancer) Stats() (Stats, error) {
 
 // Close releases the driver and leaves the program forwarding, to the next hops that it last knew.
 func (b *Balancer) Close() error {
-	b.stop()
-	<-b.stopped
 	err := b.stopCapture()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if !b.closed {
 		b.closed = true
 		b.forget()
+		b.resolver.Close()
 		b.attacher.Close()
 		b.netlink.Close()
 		err = errors.Join(err, b.filter.close())

@@ -2,6 +2,7 @@ package ebpf
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -52,7 +53,7 @@ func (b *Balancer) converge(l *layout) error {
 		operator.Close()
 	}
 
-	err = b.prepare(next, l, links)
+	err = b.prepare(next, l)
 	if err == nil {
 		err = b.install(old, next, links)
 	}
@@ -72,10 +73,10 @@ func (b *Balancer) converge(l *layout) error {
 		err = errors.Join(err, next.operator.UnpinOthers())
 	}
 	if old.program == nil {
-		// Interfaces that an earlier driver had and this one has not; and the mode, known only now, bears on paths.
+		// Interfaces that an earlier driver had and this one has not.
 		removed, problem := b.attacher.Detach(b.netlink, links.Listed)
 		b.writes += removed
-		err = errors.Join(err, problem, b.refresh())
+		err = errors.Join(err, problem)
 	}
 	if err != nil {
 		b.config.Logger.Warn("cannot tidy up after a change to XDP", "error", err)
@@ -84,7 +85,7 @@ func (b *Balancer) converge(l *layout) error {
 }
 
 // prepare gives r the paths, counters and image for l. It changes nothing that a packet meets.
-func (b *Balancer) prepare(r *running, l *layout, links *nexthop.Links) (err error) {
+func (b *Balancer) prepare(r *running, l *layout) (err error) {
 	if r.layout == l {
 		return nil
 	}
@@ -97,7 +98,7 @@ func (b *Balancer) prepare(r *running, l *layout, links *nexthop.Links) (err err
 			return err
 		}
 	}
-	if r.paths, err = b.resolver.Resolve(l.backends, l.state.Self, links, wait); err != nil {
+	if r.paths, err = b.resolver.Resolve(l.backends, l.state.Self, wait); err != nil {
 		return err
 	}
 	r.layout, r.image = l, l.image(r.counters.Slots, len(r.image))
@@ -178,23 +179,23 @@ func (b *Balancer) refresh() error {
 	if r == nil {
 		return nil
 	}
-	links, err := nexthop.ReadLinks(b.netlink, b.config.Interfaces)
+	paths, err := b.resolver.Resolve(r.layout.backends, r.layout.state.Self, 0)
 	if err != nil {
 		return err
 	}
-	paths, err := b.resolver.Resolve(r.layout.backends, r.layout.state.Self, links, 0)
-	if err != nil || slices.Equal(paths, r.paths) {
-		return err
-	}
-	if links.Trunked() && r.program.features&abi.BalancerFeatureFEATURE_VLAN == 0 {
+	if r.program.features&abi.BalancerFeatureFEATURE_VLAN == 0 && slices.ContainsFunc(paths, func(p nexthop.Path) bool { return p.Egress.VLAN != 0 }) {
 		// This program cannot tag.
 		if err := b.converge(r.layout); err != nil {
 			return err
 		}
 		r = b.running
 	}
+	if slices.Equal(paths, r.paths) {
+		return nil
+	}
 	r.layout.putBackends(r.image, paths, r.counters.Slots)
 	if err := r.program.slot.Store(r.image); err != nil {
+		r.layout.putBackends(r.image, r.paths, r.counters.Slots)
 		return err
 	}
 	r.paths = paths
@@ -206,9 +207,11 @@ func (b *Balancer) refresh() error {
 func (b *Balancer) withdraw() error {
 	removed, err := b.attacher.Detach(b.netlink, nil)
 	b.writes += removed
-	if err == nil {
-		b.forget()
+	if err != nil {
+		return err
 	}
+	b.forget()
+	_, err = b.resolver.Resolve(nil, netip.Addr{}, 0)
 	return err
 }
 

@@ -111,16 +111,3 @@ func BenchmarkBackendChange(b *testing.B) {
 	}
 	b.ReportMetric(float64(r.running.program.slot.Capacity>>20), "kernel-MiB")
 }
-
-// BenchmarkRefresh reports what it takes, every second, to follow the routes to 1,000 backends.
-func BenchmarkRefresh(b *testing.B) {
-	r := newXDPRig(b, 1500)
-	s := rigService("web")
-	s.Backends = rigBackends(1000)
-	r.apply(rigState(s))
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for b.Loop() {
-		labtest.Must(b, r.refresh())
-	}
-}

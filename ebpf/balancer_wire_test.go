@@ -26,16 +26,20 @@ type frameTap struct {
 	file *os.File
 }
 
+// newFrameTap taps a device. With no name, it receives from all devices and cannot send.
 func newFrameTap(tb testing.TB, n *netns.Namespace, device string) *frameTap {
 	tb.Helper()
-	link, err := n.Link(device)
-	labtest.Must(tb, err)
-	var fd int
+	var fd, index int
+	if device != "" {
+		link, err := n.Link(device)
+		labtest.Must(tb, err)
+		index = link.Attrs().Index
+	}
 	labtest.Must(tb, n.Do(func() (err error) {
 		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 		return err
 	}))
-	labtest.Must(tb, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: image.BigEndian(unix.ETH_P_ALL)}))
+	labtest.Must(tb, unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index, Protocol: image.BigEndian(unix.ETH_P_ALL)}))
 	tap := &frameTap{tb, os.NewFile(uintptr(fd), device)}
 	tb.Cleanup(func() { _ = tap.file.Close() })
 	return tap

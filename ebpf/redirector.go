@@ -54,6 +54,7 @@ type Redirector struct {
 	running  *redirectorProgram
 	overflow overflow
 	tables   encodedTables
+	peers    *nexthop.Peers
 	// generation is that of the running image. It starts at random, since an earlier driver's packets may be under way.
 	generation uint32
 	// attached names the interfaces that were last seen to have the running program.
@@ -74,13 +75,18 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	return &Redirector{cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir)}, nil
+	r := &Redirector{cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir)}
+	if r.peers, err = nexthop.NewPeers(r.followPeers, cfg.Logger); err != nil {
+		handle.Close()
+		return nil, err
+	}
+	return r, nil
 }
 
 // Apply makes the interfaces decapsulate packets for want's services. An error
 // made only of *ServiceError values means that all other services work.
 //
-// It also follows changes to the interfaces by which backends are reached, so call it from time to time.
+// It also restores what something else has removed, so call it from time to time.
 func (r *Redirector) Apply(ctx context.Context, want State) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -109,8 +115,8 @@ func (r *Redirector) apply(ctx context.Context, want State) error {
 	}
 	up := max(0, slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Flags&net.FlagUp != 0 }))
 	plan.link, plan.mac = links[up].Attrs().Index, links[up].Attrs().HardwareAddr
-	for i, peer := range plan.peers {
-		plan.paths[i] = nexthop.ToPeer(r.netlink, peer, want.Self)
+	if plan.paths, err = r.peers.Paths(plan.peers, want.Self); err != nil {
+		return err
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -153,7 +159,7 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 			return err
 		}
 		r.generation++
-		p.image = tables
+		p.image, p.peers, p.self = tables, plan.peers, plan.want.Self
 		r.writes++
 		if !intact {
 			r.repairs++
@@ -176,6 +182,7 @@ func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
 	if p.blind != nil {
 		r.cfg.Logger.Error(blindWarning, "cause", p.blind)
 	}
+	p.peers, p.self = plan.peers, plan.want.Self
 	old := r.running
 	r.running, r.attached = p, map[string]bool{}
 	err = r.attach(links)
@@ -259,6 +266,7 @@ func (r *Redirector) Close() error {
 	defer r.mu.Unlock()
 	if r.netlink != nil {
 		r.netlink.Close()
+		r.peers.Close()
 		r.running.close()
 		r.trust.close()
 		r.netlink, r.running = nil, nil

@@ -3,6 +3,7 @@ package ebpf
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 
 	cilium "github.com/cilium/ebpf"
@@ -21,8 +22,10 @@ type redirectorProgram struct {
 	counters *image.Counters
 	// trustedUntil belongs to the driver, so that trust carries over to the next program.
 	trustedUntil *cilium.Map
-	// image is the one last stored.
+	// image is the one last stored. It begins with a record for each of peers, as seen from self.
 	image []byte
+	peers []netip.Addr
+	self  netip.Addr
 	// sawConntrack says that the kernel had conntrack when the program was loaded.
 	sawConntrack bool
 	// blind says why the program cannot look into it all the same.

@@ -1,11 +1,13 @@
 package nexthop
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"fairlead/ebpf/internal/hook"
 	"fairlead/internal/host/rtnl"
@@ -16,6 +18,10 @@ type Links struct {
 	all map[int]netlink.Link
 	// Listed are those that the program is for.
 	Listed []netlink.Link
+	// problem says why one of those named is not listed.
+	problem error
+	// single says that only one was named.
+	single bool
 }
 
 // Egress is how a frame leaves the host.
@@ -29,29 +35,48 @@ type Egress struct {
 
 // ReadLinks reads the interfaces, and fails if the program cannot run on one of those named.
 func ReadLinks(h *netlink.Handle, names []string) (*Links, error) {
+	l, err := readLinks(h, names)
+	if err != nil {
+		return nil, err
+	}
+	return l, l.problem
+}
+
+// readLinks lists those of the named interfaces that the program can run on.
+func readLinks(h *netlink.Handle, names []string) (*Links, error) {
 	list, err := rtnl.Links(h)
 	if err != nil {
 		return nil, err
 	}
-	l := &Links{all: make(map[int]netlink.Link, len(list))}
+	l := &Links{all: make(map[int]netlink.Link, len(list)), single: len(names) == 1}
 	for _, link := range list {
 		l.all[link.Attrs().Index] = link
 	}
 	for _, name := range names {
-		i := slices.IndexFunc(list, func(link netlink.Link) bool { return link.Attrs().Name == name })
-		if i < 0 {
-			return nil, fmt.Errorf("interface %s does not exist", name)
-		}
-		attrs := list[i].Attrs()
-		if attrs.EncapType != "ether" {
-			return nil, fmt.Errorf("interface %s is not Ethernet", name)
-		}
-		if master := l.all[attrs.MasterIndex]; master != nil {
-			return nil, fmt.Errorf("interface %s is a port of %s %s; list the interface that has the routes", name, master.Type(), master.Attrs().Name)
-		}
-		l.Listed = append(l.Listed, list[i])
+		l.problem = cmp.Or(l.problem, l.list(name, list))
 	}
 	return l, nil
+}
+
+func (l *Links) list(name string, among []netlink.Link) error {
+	i := slices.IndexFunc(among, func(link netlink.Link) bool { return link.Attrs().Name == name })
+	if i < 0 {
+		return fmt.Errorf("interface %s does not exist", name)
+	}
+	attrs := among[i].Attrs()
+	if attrs.EncapType != "ether" {
+		return fmt.Errorf("interface %s is not Ethernet", name)
+	}
+	if master := l.all[attrs.MasterIndex]; master != nil {
+		return fmt.Errorf("interface %s is a port of %s %s; list the interface that has the routes", name, master.Type(), master.Attrs().Name)
+	}
+	l.Listed = append(l.Listed, among[i])
+	return nil
+}
+
+func (l *Links) hasCarrier(index int) bool {
+	link := l.all[index]
+	return link != nil && link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0
 }
 
 func (l *Links) isListed(index int) bool {
@@ -103,7 +128,7 @@ func (l *Links) egress(index int) (Egress, error) {
 		}
 		out.Link, out.VLAN = vlan.ParentIndex, uint16(vlan.VlanId)
 	}
-	if len(l.Listed) == 1 {
+	if l.single {
 		out.Link = 0
 	}
 	return out, nil

@@ -1,19 +1,17 @@
 // Package nexthop finds the way to each backend in the kernel's routes and neighbours, so that no packet has to.
+//
+// It keeps no copy of the routing tables, which may hold a million routes. The kernel's events only say which backends
+// to ask about again, and the kernel itself applies the rules and picks the route.
 package nexthop
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
-	"hash/crc32"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"fairlead/internal/host/rtnl"
 )
 
 // Path is the way to a backend.
@@ -27,171 +25,152 @@ type Path struct {
 	MAC [6]byte
 }
 
-// route is what the routing tables say about a backend.
-type route struct {
-	source netip.Addr
-	local  bool
-	hops   []nextHop
-}
-
-type nextHop struct {
-	neighbour neighbourKey
-	egress    Egress
-}
-
-// Resolver finds a balancer's paths, and keeps their next hops resolved.
+// Resolver finds a balancer's paths, and keeps their next hops resolved. Its owner must not call two methods at once.
 type Resolver struct {
-	netlink    *netlink.Handle
+	interfaces []string
 	sources    []netip.Addr
+	fib        fib
+	watcher    *watcher
+
+	// links is nil while they must be read again, and paths while they must be chosen again.
+	links      *Links
+	routes     routeCache[route]
 	neighbours neighbours
+	choices    map[netip.Addr]choice
+	paths      []Path
+	// expires is the earliest that a choice does.
+	expires time.Time
 }
 
-// NewResolver returns a resolver. For a family that has no address in sources, it takes each route's preferred one.
-func NewResolver(h *netlink.Handle, sources []netip.Addr) *Resolver {
-	return &Resolver{netlink: h, sources: sources, neighbours: neighbours{}}
-}
-
-// Resolve returns a path for each backend. Neighbours that it has not met before have until wait is over to answer.
-func (r *Resolver) Resolve(backends []netip.Addr, self netip.Addr, links *Links, wait time.Duration) ([]Path, error) {
-	paths, routes := make([]Path, len(backends)), make([]route, len(backends))
-	var wanted []neighbourKey
-	for i, backend := range backends {
-		var err error
-		if backend == self {
-			routes[i] = r.localRoute(backend)
-		} else if routes[i], err = r.route(backend, links); err != nil {
-			paths[i].Unreachable = err.Error()
-		}
-		for _, hop := range routes[i].hops {
-			wanted = append(wanted, hop.neighbour)
-		}
-	}
-	if err := r.neighbours.refresh(r.netlink, wanted, wait); err != nil {
+// NewResolver returns a resolver for the calling thread's network namespace, which must be h's too. For a family that has
+// no address in sources, it takes each route's preferred one.
+//
+// It calls refresh, on a goroutine of its own, whenever Resolve should be called again. One call may come after Close.
+func NewResolver(h *netlink.Handle, interfaces []string, sources []netip.Addr, refresh func() error, log *slog.Logger) (*Resolver, error) {
+	tables, err := openFIB()
+	if err != nil {
 		return nil, err
 	}
-	for i, route := range routes {
-		if route.local {
-			paths[i] = Path{Source: route.source, Local: true, Egress: Egress{MTU: links.smallestMTU()}}
-		} else if paths[i].Unreachable == "" {
-			paths[i] = choosePath(backends[i], route, r.neighbours)
-		}
-	}
-	return paths, nil
-}
-
-// choosePath spreads backends over a route's next hops. It prefers those that answer, and failing that keeps to one
-// that once did.
-func choosePath(backend netip.Addr, route route, known neighbours) Path {
-	hops := slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return !known[h.neighbour].answers })
-	if len(hops) == 0 {
-		hops = slices.DeleteFunc(slices.Clone(route.hops), func(h nextHop) bool { return known[h.neighbour].mac == [6]byte{} })
-	}
-	if len(hops) == 0 {
-		return Path{Unreachable: fmt.Sprintf("next hop %v does not answer", route.hops[0].neighbour.address)}
-	}
-	hop := hops[crc32.ChecksumIEEE(backend.AsSlice())%uint32(len(hops))]
-	return Path{Source: route.source, Egress: hop.egress, MAC: known[hop.neighbour].mac}
-}
-
-func (r *Resolver) localRoute(backend netip.Addr) route {
-	return route{source: cmp.Or(rtnl.SourceFor(r.sources, backend), backend), local: true}
-}
-
-func (r *Resolver) lookUp(backend netip.Addr, options netlink.RouteGetOptions) (*netlink.Route, error) {
-	found, err := r.netlink.RouteGetWithOptions(backend.AsSlice(), &options)
-	if err != nil && options.SrcAddr != nil {
-		// The kernel routes only from its own addresses, and a tunnel's source need not be one.
-		options.SrcAddr = nil
-		return r.lookUp(backend, options)
-	}
+	events, err := newWatcher(append(slices.Clone(routeGroups), unix.RTNLGRP_NEIGH), refresh, log)
 	if err != nil {
-		return nil, fmt.Errorf("no route: %w", err)
+		tables.close()
+		return nil, err
 	}
-	if len(found) == 0 {
-		return nil, errors.New("no route")
-	}
-	return &found[0], nil
+	return &Resolver{
+		interfaces: interfaces, sources: sources, fib: tables, watcher: events,
+		neighbours: neighbours{netlink: h, known: map[neighbourKey]neighbour{}},
+	}, nil
 }
 
-func (r *Resolver) route(backend netip.Addr, links *Links) (route, error) {
-	out := route{source: rtnl.SourceFor(r.sources, backend)}
-	found, err := r.lookUp(backend, netlink.RouteGetOptions{FIBMatch: true, SrcAddr: out.source.AsSlice()})
-	switch {
-	case err != nil:
-		return route{}, err
-	case found.Type == unix.RTN_LOCAL:
-		return r.localRoute(backend), nil
-	case found.Type != unix.RTN_UNICAST || found.Encap != nil:
-		return route{}, errors.New("its route is not a plain unicast one")
-	}
-	if !out.source.IsValid() {
-		chosen, err := r.lookUp(backend, netlink.RouteGetOptions{})
-		if err != nil {
-			return route{}, err
-		}
-		out.source = rtnl.Addr(chosen.Src)
-		if !out.source.IsValid() || out.source.IsLinkLocalUnicast() {
-			return route{}, errors.New("this host has no source address of its family")
-		}
-	}
-	out.hops, err = nextHops(backend, found, links)
-	return out, err
+// Close releases the resolver.
+func (r *Resolver) Close() {
+	r.watcher.close()
+	r.fib.close()
 }
 
-// nextHops returns those of a route's next hops that the program can send to, or else the reason for one that it cannot.
-func nextHops(backend netip.Addr, found *netlink.Route, links *Links) ([]nextHop, error) {
-	all := found.MultiPath
-	if len(all) == 0 {
-		all = []*netlink.NexthopInfo{{LinkIndex: found.LinkIndex, Gw: found.Gw, Via: found.Via, Flags: found.Flags}}
-	}
-	var hops []nextHop
-	var problem error
-	for _, info := range all {
-		out, err := links.egress(info.LinkIndex)
-		if err == nil && info.Flags&(unix.RTNH_F_DEAD|unix.RTNH_F_LINKDOWN) != 0 && len(all) > 1 {
-			err = errors.New("the links of its route are down")
+// Resolve returns a path for each backend, and follows those backends from now on. They must be in ascending order, and
+// neither slice may be changed later. Neighbours that it has not met before have until wait is over to answer.
+// It asks the kernel only about what has changed.
+func (r *Resolver) Resolve(backends []netip.Addr, self netip.Addr, wait time.Duration) ([]Path, error) {
+	if !r.routes.isFor(backends, self) {
+		if err := r.watcher.watch(interest{backends, r.wantedNeighbours()}); err != nil {
+			return nil, err
 		}
-		if err != nil {
-			problem = err
+		r.routes.setDestinations(backends, self)
+		// With no backends there were no events, so the links may have changed unseen.
+		r.links, r.paths = nil, nil
+	}
+	start := time.Now()
+	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		if err := r.update(); err != nil {
+			return nil, err
+		}
+		if time.Since(start) >= wait || !r.neighbours.awaited(start) {
+			return r.paths, nil
+		}
+		time.Sleep(pause)
+	}
+}
+
+func (r *Resolver) update() error {
+	changed := r.watcher.take()
+	r.routes.forget(changed.routes)
+	r.neighbours.note(changed.entries, time.Now())
+	r.neighbours.unread = r.neighbours.unread || changed.lost
+	if changed.routes.all {
+		r.links = nil
+	}
+	if r.links == nil || !r.routes.complete() {
+		r.paths = nil
+		if err := r.findRoutes(); err != nil {
+			return err
+		}
+	}
+	now := time.Now()
+	if r.paths == nil {
+		if err := r.trackNeighbours(now); err != nil {
+			return err
+		}
+	}
+	if err := r.neighbours.read(); err != nil {
+		return err
+	}
+	if r.paths == nil || r.neighbours.changed || !r.expires.IsZero() && !now.Before(r.expires) {
+		r.choosePaths(now)
+		// That lets go of the next hops that were kept only until now.
+		if err := r.trackNeighbours(now); err != nil {
+			return err
+		}
+	}
+	r.watcher.wakeAt(earlier(r.neighbours.ask(now), r.expires))
+	return nil
+}
+
+func (r *Resolver) findRoutes() (err error) {
+	if r.links == nil {
+		// An interface that is missing must not stop the routes by the others from being followed.
+		if r.links, err = readLinks(r.neighbours.netlink, r.interfaces); err != nil {
+			return err
+		}
+	}
+	finder := routeFinder{
+		fib: r.fib, links: r.links, self: r.routes.self, sources: r.sources, objects: map[int][]fibHop{}, own: map[netip.Addr]bool{},
+	}
+	return r.routes.fill(finder.find)
+}
+
+// wantedNeighbours returns the next hops of the routes, and those still in use from earlier routes.
+func (r *Resolver) wantedNeighbours() map[neighbourKey]bool {
+	wanted := map[neighbourKey]bool{}
+	for _, backend := range r.routes.destinations {
+		for _, hop := range r.routes.answers[backend].hops {
+			wanted[hop.neighbour] = true
+		}
+		if c := r.choices[backend]; c.hasHop() {
+			wanted[c.hop.neighbour] = true
+		}
+	}
+	return wanted
+}
+
+func (r *Resolver) trackNeighbours(now time.Time) error {
+	wanted := r.wantedNeighbours()
+	r.neighbours.keep(wanted, now)
+	return r.watcher.watch(interest{r.routes.destinations, wanted})
+}
+
+func (r *Resolver) choosePaths(now time.Time) {
+	backends, last := r.routes.destinations, r.choices
+	r.paths, r.choices = make([]Path, len(backends)), make(map[netip.Addr]choice, len(backends))
+	r.expires, r.neighbours.changed = time.Time{}, false
+	for i, backend := range backends {
+		route := r.routes.answers[backend]
+		if route.local {
+			r.paths[i] = Path{Source: route.source, Local: true, Egress: Egress{MTU: r.links.smallestMTU()}}
 			continue
 		}
-		if found.MTU > 0 {
-			out.MTU = min(out.MTU, found.MTU)
-		}
-		neighbour := backend
-		if via, ok := info.Via.(*netlink.Via); ok {
-			neighbour = rtnl.Addr(via.Addr)
-		} else if info.Gw != nil {
-			neighbour = rtnl.Addr(info.Gw)
-		}
-		hops = append(hops, nextHop{neighbourKey{info.LinkIndex, neighbour}, out})
+		c := choose(backend, route, last[backend].onLinks(r.links), r.neighbours.known, now)
+		r.choices[backend], r.expires = c, earlier(r.expires, c.expires)
+		r.paths[i] = Path{Unreachable: c.unreachable, Source: c.source, Egress: c.hop.egress, MAC: r.neighbours.known[c.hop.neighbour].mac}
 	}
-	if len(hops) == 0 {
-		return nil, problem
-	}
-	return hops, nil
-}
-
-// ToPeer finds the source and the interface for a second hop, which the redirector cannot do on a host that does not
-// forward. Both are zero if there is no route. The kernel resolves the neighbour.
-func ToPeer(h *netlink.Handle, peer, self netip.Addr) Path {
-	if peer == self {
-		return Path{Local: true}
-	}
-	routes, err := h.RouteGet(peer.AsSlice())
-	if err != nil || len(routes) == 0 {
-		return Path{}
-	}
-	if routes[0].Type == unix.RTN_LOCAL {
-		return Path{Local: true}
-	}
-	// Other backends know this host by that address.
-	source := self
-	if self.BitLen() != peer.BitLen() {
-		source = rtnl.Addr(routes[0].Src)
-	}
-	if !source.IsValid() {
-		return Path{}
-	}
-	return Path{Source: source, Egress: Egress{Link: routes[0].LinkIndex}}
 }
