@@ -32,6 +32,8 @@ type Load struct {
 	// NewEvery, if set, is the pause between short connections, which go on
 	// opening one after the other.
 	NewEvery time.Duration
+	// NewPerSecond, if set, opens short connections at this rate, however long earlier ones take.
+	NewPerSecond int
 	// Timeout is the silence after which a connection counts as broken or
 	// refused. The default of 60 s allows for a busy machine.
 	Timeout time.Duration
@@ -59,6 +61,8 @@ type Report struct {
 	// Opened and Refused count the short connections that worked and failed.
 	Opened, Refused int
 	LongestPause    time.Duration
+	// SlowestNew is the longest that a short connection took to work.
+	SlowestNew time.Duration
 	// ByBackend counts the long-lived connections that are alive, and
 	// OpenedByBackend the short ones that worked.
 	ByBackend, OpenedByBackend map[string]int
@@ -87,6 +91,7 @@ type Traffic struct {
 
 	mu           sync.Mutex
 	opened       map[string]int
+	slowestNew   time.Duration
 	refused      int
 	renewed      int
 	firstFailure error
@@ -122,6 +127,9 @@ func (l *Lab) StartTraffic(ctx context.Context, load Load) (*Traffic, error) {
 	}
 	if load.NewEvery > 0 {
 		t.workers.Go(func() { t.every(load.NewEvery, t.openShort) })
+	}
+	if load.NewPerSecond > 0 {
+		t.workers.Go(t.openAtRate)
 	}
 	return t, nil
 }
@@ -182,7 +190,15 @@ func (t *Traffic) exchangeInTurn(s *stream) {
 	})
 }
 
+func (t *Traffic) openAtRate() {
+	interval := time.Second / time.Duration(t.load.NewPerSecond)
+	for next := time.Now(); wait.Sleep(t.finishing, time.Until(next)); next = next.Add(interval) {
+		t.workers.Go(t.openShort)
+	}
+}
+
 func (t *Traffic) openShort() {
+	began := time.Now()
 	ctx, cancel := context.WithTimeout(t.aborted, t.load.Timeout)
 	defer cancel()
 	answer, err := t.client.Ask(ctx, site.TCP, t.load.VIPs[rand.N(len(t.load.VIPs))], t.load.Size)
@@ -190,7 +206,10 @@ func (t *Traffic) openShort() {
 		t.refuse(err)
 		return
 	}
-	t.locked(func() { t.opened[answer.Backend]++ })
+	t.locked(func() {
+		t.opened[answer.Backend]++
+		t.slowestNew = max(t.slowestNew, time.Since(began))
+	})
 }
 
 func (t *Traffic) refuse(err error) {
@@ -205,7 +224,7 @@ func (t *Traffic) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := Report{
-		Refused: t.refused, Renewed: t.renewed, FirstFailure: t.firstFailure,
+		Refused: t.refused, Renewed: t.renewed, FirstFailure: t.firstFailure, SlowestNew: t.slowestNew,
 		ByBackend: map[string]int{}, OpenedByBackend: map[string]int{},
 	}
 	for backend, n := range t.opened {
