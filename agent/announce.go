@@ -40,8 +40,8 @@ func bgpState(cfg *config.BGP, services []*snapshot.Service) (bgp.State, error) 
 	var state bgp.State
 	for _, p := range cfg.Peers {
 		state.Peers = append(state.Peers, bgp.Peer{
-			Address: p.Address, ASN: p.ASN, Port: p.Port, Source: p.Source,
-			NextHops: p.NextHops, Password: bgp.Password(p.Password), Multihop: p.Multihop,
+			Address: p.Address, Interface: p.Interface, ASN: p.ASN, External: p.ASN == 0, Port: p.Port, Source: p.Source,
+			NextHops: p.NextHops, Password: bgp.Password(p.Password), Multihop: p.Multihop, TTLSecurity: p.TTLSecurity, BFD: bgp.BFD(p.BFD),
 		})
 	}
 	canary, canaryErr := stageRoute(cfg.Communities, cfg.Stages.Canary)
@@ -82,9 +82,9 @@ func stageRoute(communities []string, stage config.RouteAttributes) (bgp.Route, 
 type announcer struct {
 	driver   *bgp.Driver
 	graceful bool
-	// announced holds the names of the services that are.
-	announced map[string]bool
-	// withdrew is when a service last stopped being announced.
+	// offered holds, by name, the addresses of the services that the driver has been given.
+	offered map[string][]netip.Prefix
+	// withdrew is when a service last stopped being offered.
 	withdrew time.Time
 	err      error
 }
@@ -109,10 +109,10 @@ func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snap
 	if err != nil {
 		return
 	}
-	before := a.announced
-	a.announced = make(map[string]bool, len(services))
+	before := a.offered
+	a.offered = make(map[string][]netip.Prefix, len(services))
 	for _, svc := range services {
-		a.announced[svc.Name] = true
+		a.offered[svc.Name] = svc.Addresses
 		delete(before, svc.Name)
 	}
 	if len(before) > 0 {
@@ -120,11 +120,30 @@ func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snap
 	}
 }
 
-func (a *announcer) peers() (peers []report.Peer) {
-	for _, p := range a.driver.Stats().Peers {
-		peers = append(peers, report.Peer{Address: p.Address, State: string(p.State), Advertised: p.Advertised, Problem: p.Problem})
+// describe puts the sessions in a report, and marks the services that a router has a route to. It reports whether that
+// changed anything, and leaves the report's old lists as they were.
+func (a *announcer) describe(r *report.Report) (changed bool) {
+	stats := a.driver.Stats()
+	var peers []report.Peer
+	for _, p := range stats.Peers {
+		peers = append(peers, report.Peer{
+			Address: p.Address, Interface: p.Interface, State: string(p.State), Advertised: p.Advertised, Received: p.Received,
+			BFD: p.BFD, BFDFailures: p.BFDFailures, Problem: p.Problem,
+		})
 	}
-	return peers
+	changed, r.Peers = !slices.Equal(peers, r.Peers), peers
+
+	announced := func(svc report.Service) bool {
+		return slices.ContainsFunc(a.offered[svc.Name], func(p netip.Prefix) bool { return stats.Advertised[p] })
+	}
+	if !slices.ContainsFunc(r.Services, func(svc report.Service) bool { return svc.Announced != announced(svc) }) {
+		return changed
+	}
+	r.Services = slices.Clone(r.Services)
+	for i, svc := range r.Services {
+		r.Services[i].Announced = announced(svc)
+	}
+	return true
 }
 
 // close takes every stop for a restart where graceful restart is on, since the kernel goes on forwarding.

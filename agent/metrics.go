@@ -77,8 +77,13 @@ func collectAccount(s *metrics.Sink, r *account) {
 		s.Counter("filter_passed_packets_total", "Packets that a rule's rate limit let through.", rule.Passed, "rule", name)
 	}
 	for _, p := range r.Peers {
-		s.Flag("bgp_session_up", "Whether a BGP session is established.", p.State == report.PeerEstablished, "peer", p.Address.String())
-		s.Gauge("bgp_advertised_routes", "Routes advertised to a peer.", float64(p.Advertised), "peer", p.Address.String())
+		s.Flag("bgp_session_up", "Whether a BGP session is established.", p.State == report.PeerEstablished, "peer", p.Name())
+		s.Gauge("bgp_advertised_routes", "Routes advertised to a peer.", float64(p.Advertised), "peer", p.Name())
+		s.Gauge("bgp_received_routes", "Routes that a peer sends, none of which is used.", float64(p.Received), "peer", p.Name())
+		if p.BFD != "" {
+			s.Flag("bfd_session_up", "Whether BFD with a peer is up.", p.BFD == report.BFDUp, "peer", p.Name())
+			s.Counter("bfd_failures_total", "Times that BFD with a peer has gone down.", p.BFDFailures, "peer", p.Name())
+		}
 	}
 	for _, svc := range r.Services {
 		s.Flag("service_forwarded", "Whether this balancer forwards a service.", svc.Error == "", "service", svc.Name, "engine", string(svc.Engine))

@@ -33,7 +33,8 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 		r.Problems = append(r.Problems, view.Err.Error())
 	}
 	if a.announcer != nil {
-		r.Peers, r.Lingering = a.announcer.peers(), a.lingering()
+		defer a.announcer.describe(&r.Report) // once the services are listed
+		r.Lingering = a.lingering()
 		if problem := a.labels.problem(a.cfg.BGP); problem != "" {
 			r.Problems = append(r.Problems, "bgp: "+problem)
 		}
@@ -80,8 +81,7 @@ func (a *agent) report(view follow.View, mayAnnounce bool) *account {
 		}
 		r.Services = append(r.Services, report.Service{
 			Name: svc.Name, Engine: outcome.Engine, Error: errorText(failed[svc.Name]), Note: outcome.Note,
-			Announced: a.announcer != nil && a.announcer.announced[svc.Name],
-			Packets:   traffic.Packets, Bytes: traffic.Bytes, Entries: byName, EntriesByAddress: entries.ByBackend, OldEntries: entries.Old,
+			Packets: traffic.Packets, Bytes: traffic.Bytes, Entries: byName, EntriesByAddress: entries.ByBackend, OldEntries: entries.Old,
 			WaitedFor: entries.WaitedFor,
 		})
 	}
@@ -142,8 +142,8 @@ func (a *agent) reportRoutes() {
 		return
 	}
 	r := *a.reporter.latest.Load()
-	if peers, lingering := a.announcer.peers(), a.lingering(); !slices.Equal(peers, r.Peers) || lingering != r.Lingering {
-		r.Peers, r.Lingering = peers, lingering
+	if lingering := a.lingering(); a.announcer.describe(&r.Report) || lingering != r.Lingering {
+		r.Lingering = lingering
 		a.reporter.set(&r)
 	}
 }

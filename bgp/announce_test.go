@@ -162,7 +162,11 @@ func TestAttributesReachRoutersAndChangeInPlace(t *testing.T) {
 func TestThousandsOfRoutesComeAndGo(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		r := newRouter(t, 0)
-		r.serve(r.ours4, routerASN, channels)
+		var theirs strings.Builder
+		for i := range 2 * manyRoutes {
+			fmt.Fprintf(&theirs, "route 10.%d.%d.0/24 blackhole;\n", i/256, i%256)
+		}
+		r.serve(r.ours4, routerASN, "ipv4 { import all; export where source = RTS_STATIC; };"+channel6, "protocol static { ipv4;", theirs.String(), "}")
 		var routes []Route
 		var want []string
 		for v4, v6 := addr("198.18.0.0"), vip6.Addr(); len(routes) < 2000; v4, v6 = v4.Next(), v6.Next() {
@@ -173,5 +177,8 @@ func TestThousandsOfRoutesComeAndGo(t *testing.T) {
 		r.awaitRoutes(slices.Clone(want)...)
 		apply(t, d, routes[:2], r.peer())
 		r.awaitRoutes(want[:2]...)
+		if stats := awaitPeer(t, d, 0, Established, "have it export none"); stats.Received <= manyRoutes || stats.Advertised != 2 {
+			t.Errorf("got %+v", stats)
+		}
 	})
 }

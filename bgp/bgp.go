@@ -9,15 +9,18 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"fairlead/internal/bfd"
 )
 
 // Driver is a BGP speaker that only announces.
 //
-// It cannot be reached from outside: it connects to its peers and never listens.
+// It cannot be reached from outside: it connects to its peers and never listens,
+// other than for the BFD packets of peers that have BFD.
 // It cannot leak or install a route: each peer has a table of its own, which takes
-// in nothing but State.Routes, and the kernel's is never written. A restart, even
-// after SIGKILL, costs no route under graceful restart: there is no session before
-// the first Apply, and each one begins with all the routes.
+// in nothing but State.Routes, and the kernel's is never written. A restart costs
+// no route under graceful restart: there is no session before the first Apply, and
+// each one begins with all the routes. Without BFD, that holds after SIGKILL too.
 //
 // A Driver is safe for concurrent use.
 type Driver struct {
@@ -25,6 +28,7 @@ type Driver struct {
 	config   Config
 	sessions map[peerKey]*session
 	order    []peerKey
+	bfd      bfd.Endpoint
 	closed   bool
 }
 
@@ -43,7 +47,7 @@ func New(config Config) (*Driver, error) {
 // After a restart, routers drop the routes that they kept and that are missing when
 // the session comes up, so the first call that has peers should have all the routes.
 // A peer's session is disturbed only by a change to that peer, other than to its
-// next hops.
+// next hops and its BFD timers.
 func (d *Driver) Apply(ctx context.Context, want State) error {
 	routes, err := want.check()
 	if err != nil {
@@ -67,7 +71,7 @@ func (d *Driver) Apply(ctx context.Context, want State) error {
 	errs := []error{d.prune(ctx, false)}
 	for _, p := range want.Peers {
 		if err := d.applyPeer(ctx, p, routes); err != nil {
-			errs = append(errs, fmt.Errorf("bgp: peer %v: %w", p.Address, err))
+			errs = append(errs, fmt.Errorf("bgp: peer %v: %w", p.name(), err))
 		}
 	}
 	return errors.Join(errs...)
@@ -83,7 +87,7 @@ func (d *Driver) applyPeer(ctx context.Context, p Peer, routes routeSet) error {
 		stopErr = s.stop(ctx, d.config.GracefulRestart > 0)
 		delete(d.sessions, p.key())
 	}
-	s, err := startSession(ctx, d.config, p, routes)
+	s, err := startSession(ctx, d.config, &d.bfd, p, routes)
 	if err == nil {
 		d.sessions[p.key()] = s
 	}
@@ -98,7 +102,7 @@ func (d *Driver) prune(ctx context.Context, quietly bool) error {
 			continue
 		}
 		if err := s.stop(ctx, quietly); err != nil {
-			errs = append(errs, fmt.Errorf("bgp: peer %v: %w", key.remote.Addr(), err))
+			errs = append(errs, fmt.Errorf("bgp: peer %v: %w", s.peer.name(), err))
 		}
 		delete(d.sessions, key)
 	}
@@ -120,22 +124,33 @@ type Stats struct {
 	RouterID netip.Addr
 	// Peers is in the order of State.Peers.
 	Peers []PeerStats
+	// Advertised holds the prefixes that at least one router is being sent.
+	Advertised map[netip.Prefix]bool
 }
 
 // PeerStats is the state of one session.
 type PeerStats struct {
-	Address netip.Addr
-	ASN     uint32
-	State   SessionState
+	// Address is invalid while no router is found on Interface.
+	Address   netip.Addr
+	Interface string
+	// ASN is 0 for an External peer that has not told its own yet.
+	ASN   uint32
+	State SessionState
 	// Since is when State last changed.
 	Since time.Time
 	// Advertised counts the routes that the router is being sent.
 	Advertised int
+	// Received counts the routes that the router has sent, none of which is used.
+	Received int
+	// BFD is "up", "down", or empty for a peer without BFD.
+	BFD string
+	// BFDFailures counts the times that BFD has gone down, unless an end turned it off.
+	BFDFailures uint64
 	// Families, GracefulRestart and HoldTime are what both ends agreed on.
 	Families        []Family
 	GracefulRestart bool
 	HoldTime        time.Duration
-	// Problem says in plain words why the router lacks some routes, or is empty.
+	// Problem says in plain words why the router lacks some routes, or what else is amiss.
 	Problem string
 }
 
@@ -143,10 +158,10 @@ type PeerStats struct {
 func (d *Driver) Stats() Stats {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	stats := Stats{RouterID: d.config.RouterID}
+	stats := Stats{RouterID: d.config.RouterID, Advertised: map[netip.Prefix]bool{}}
 	for _, key := range d.order {
 		if s := d.sessions[key]; s != nil {
-			stats.Peers = append(stats.Peers, s.stats(context.Background()))
+			stats.Peers = append(stats.Peers, s.stats(stats.Advertised))
 		}
 	}
 	return stats

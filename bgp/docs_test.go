@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -38,29 +37,6 @@ func sampleAgent(t *testing.T, title string) *config.BGP {
 	return agent.BGP
 }
 
-// runFRR runs zebra and bgpd with their files and sockets in a directory of their own.
-func (r *router) runFRR(conf string) {
-	r.t.Helper()
-	dir := daemonDir(r.t)
-	labtest.Must(r.t, os.Chmod(dir, 0o777)) // the daemons turn into the user frr
-	for _, daemon := range [][2]string{{"zebra", ""}, {"bgpd", conf}} {
-		path := filepath.Join(dir, daemon[0])
-		labtest.Must(r.t, os.WriteFile(path+".conf", []byte(daemon[1]), 0o644))
-		cmd := exec.CommandContext(r.t.Context(), labtest.NeedTool(r.t, "/usr/lib/frr/"+daemon[0]), "--config_file", path+".conf",
-			"--pid_file", path+".pid", "--socket", dir+"/zserv", "--vty_socket", dir, "--vty_port", "0", "--log", "file:"+path+".log")
-		cmd.Stderr = os.Stderr
-		// Killed outright, they would leave their crash logs' directories in /var/tmp.
-		cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
-		process, err := r.Start(cmd)
-		labtest.Must(r.t, err)
-		r.t.Cleanup(func() { <-process.Done() })
-		labtest.Eventually(r.t, daemon[0]+" to start", func() bool {
-			_, err := os.Stat(path + ".vty")
-			return err == nil
-		})
-	}
-}
-
 // spread asks the router's kernel where one client's connections to a VIP go, and counts them by next hop.
 func (r *router) spread(client, vip netip.Addr) map[string]int {
 	r.t.Helper()
@@ -83,7 +59,7 @@ func TestDocumentedRoutersSpreadFlowsAndFollowStages(t *testing.T) {
 	t.Parallel()
 	for name, run := range map[string]func(*router){
 		"BIRD": func(r *router) { r.runBIRD(sample(r.t, "bird.conf, on the router")) },
-		"FRR":  func(r *router) { r.runFRR(sample(r.t, "frr.conf, on the router")) },
+		"FRR":  func(r *router) { runFRR(r.t, r.Namespace, sample(r.t, "frr.conf, on the router")) },
 	} {
 		t.Run(name, func(t *testing.T) { onHost(t, func(t *testing.T) { testDocumentedRouter(t, run) }) })
 	}
@@ -138,26 +114,66 @@ func testDocumentedRouter(t *testing.T, run func(*router)) {
 	r.awaitRoutes(via(vip4, old4), via(vip6, old6))
 }
 
-func TestDocumentedDaemonOnTheHostPassesRoutesOnWithBFD(t *testing.T) {
+// samplePeers returns the peers of a sample, as the agent gives them to its driver.
+func samplePeers(cfg *config.BGP) (peers []Peer) {
+	for _, p := range cfg.Peers {
+		peers = append(peers, Peer{
+			Address: p.Address, Interface: p.Interface, ASN: p.ASN, External: p.ASN == 0, Source: p.Source, NextHops: p.NextHops, BFD: BFD(p.BFD),
+		})
+	}
+	return peers
+}
+
+func TestDocumentedBIRDOnTheHostPassesRoutesOnWithBFD(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		r := newRouter(t, 0)
-		conf := strings.Replace(sample(t, "bird.conf, on the router"), "local as", "bfd on; local as", 1)
-		far := r.runBIRD(conf + "protocol bfd {}\n")
+		far := r.runBIRD(sample(t, "bird.conf, on the router"))
 		far.awaitAnswer("show protocols", "balancers")
 		_, daemon := newBIRD(t, sample(t, "bird.conf, on the balancer"))
 		daemon.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 		labtest.Must(t, daemon.Start())
 		t.Cleanup(func() { _ = daemon.Wait() }) // the test's context has killed it
 
-		cfg := sampleAgent(t, "agent.yaml, beside a daemon")
-		p := cfg.Peers[0]
-		announce(t, Config{RouterID: cfg.RouterID, GracefulRestart: cfg.GracefulRestart}, routesTo(vip4, vip6),
-			Peer{Address: p.Address, ASN: p.ASN, Source: p.Source, NextHops: p.NextHops})
+		cfg := sampleAgent(t, "agent.yaml, beside BIRD")
+		peers := samplePeers(cfg)
+		d := announce(t, Config{RouterID: cfg.RouterID, GracefulRestart: cfg.GracefulRestart}, routesTo(vip4, vip6), peers...)
 		r.awaitRoutes(via(vip4, r.ours4), via(vip6, r.ours6))
 		far.awaitAnswer("show bfd sessions", " Up ")
+
+		// The daemon has BFD's port, which costs a peer that asks for BFD no route.
+		peers[0].BFD = calmBFD
+		apply(t, d, routesTo(vip4, vip6), peers...)
+		if stats := awaitPeer(t, d, 0, Established, "is taken by another BFD daemon on this host"); stats.BFD != "down" || stats.Advertised != 2 {
+			t.Errorf("got %+v", stats)
+		}
 
 		// BIRD's hold time is four minutes, so only BFD can notice in time.
 		labtest.Must(t, daemon.Process.Signal(syscall.SIGSTOP))
 		r.awaitRoutes()
+	})
+}
+
+func TestDocumentedFRROnTheHostPassesRoutesOn(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		r := newRouter(t, 0)
+		far := r.runBIRD(sample(t, "bird.conf, on the router"))
+		far.awaitAnswer("show protocols", "balancers")
+		runFRR(t, thisHost(t), sample(t, "frr.conf, on the balancer"))
+
+		cfg := sampleAgent(t, "agent.yaml, beside FRR")
+		peers := samplePeers(cfg)
+		d := announce(t, Config{RouterID: cfg.RouterID, GracefulRestart: cfg.GracefulRestart}, routesTo(vip4, vip6), peers...)
+		r.awaitRoutes(via(vip4, r.ours4), via(vip6, r.ours6))
+		far.awaitAnswer("show bfd sessions", " Up ")
+		awaitPeer(t, d, 0, Established, "")
+		if routes := ip(t, "-4 route list proto bgp") + ip(t, "-6 route list proto bgp"); routes != "" {
+			t.Errorf("FRR has given the balancer's kernel the routes %q", routes)
+		}
+
+		// FRR drops these without a word.
+		peers[0].NextHops = []netip.Addr{r.ours4, r.ours6}
+		apply(t, d, routesTo(vip4, vip6), peers...)
+		r.awaitRoutes()
+		awaitPeer(t, d, 0, Established, "FRR drops a route whose next hop is its own address")
 	})
 }

@@ -19,7 +19,7 @@ import (
 func addressesTowards(p Peer) ([]netip.Prefix, error) {
 	link, err := linkTowards(p)
 	if err != nil {
-		return nil, fmt.Errorf("find the interface towards %v: %w", p.Address, err)
+		return nil, fmt.Errorf("find the interface towards %v: %w", p.name(), err)
 	}
 	list, err := rtnl.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
@@ -37,8 +37,8 @@ func addressesTowards(p Peer) ([]netip.Prefix, error) {
 }
 
 func linkTowards(p Peer) (netlink.Link, error) {
-	if zone := p.Address.Zone(); zone != "" {
-		return netlink.LinkByName(zone)
+	if device := p.device(); device != "" {
+		return netlink.LinkByName(device)
 	}
 	routes, err := netlink.RouteGetWithOptions(p.Address.AsSlice(), &netlink.RouteGetOptions{SrcAddr: net.IP(p.Source.AsSlice())})
 	if err != nil {
@@ -48,6 +48,15 @@ func linkTowards(p Peer) (netlink.Link, error) {
 		return nil, unix.ENETUNREACH
 	}
 	return netlink.LinkByIndex(routes[0].LinkIndex)
+}
+
+// isOwn reports whether an address is this host's. As a next hop, the unspecified one stands for the session's own.
+func isOwn(a netip.Addr) bool {
+	if !a.IsValid() || a.IsUnspecified() {
+		return a.IsValid()
+	}
+	routes, err := netlink.RouteGet(a.AsSlice())
+	return err == nil && a.Zone() == "" && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
 }
 
 // pickAddress returns the address that best stands for this host in a family, or
@@ -79,27 +88,38 @@ func (r routeSet) cover(a netip.Addr) bool {
 type nextHops map[Family]netip.Addr
 
 // chooseNextHops gives the unspecified address where the session's own will do,
-// which GoBGP fills in once it is connected.
-func chooseNextHops(p Peer, addresses []netip.Prefix, routes routeSet) nextHops {
+// which GoBGP fills in once it is connected. Extended says that the router takes
+// IPv4 routes with IPv6 next hops.
+func chooseNextHops(p Peer, addresses []netip.Prefix, routes routeSet, extended bool) nextHops {
 	hops := nextHops{}
 	for _, family := range families {
 		if a := pickAddress(addresses, family, routes); a.IsValid() {
 			hops[family] = a
 		}
 	}
+	// On an unnumbered link the router reaches our link-local address, and has no route to any other.
+	unnumbered := func(family Family) bool {
+		hop := hops[family]
+		return !hop.IsValid() || p.Interface != "" || p.device() != "" && slices.Contains(addresses, netip.PrefixFrom(hop, hop.BitLen()))
+	}
 	switch {
-	case p.Address.Is4():
+	case p.family() == IPv4:
 		hops[IPv4] = netip.IPv4Unspecified()
-	case p.Address.Zone() == "":
+	case p.device() == "":
 		hops[IPv6] = netip.IPv6Unspecified()
-	case !hops[IPv6].IsValid():
+	case unnumbered(IPv6):
 		// GoBGP cannot fill in an address that has a zone.
-		if i := slices.IndexFunc(addresses, func(a netip.Prefix) bool { return a.Addr().Is6() && a.Addr().IsLinkLocalUnicast() }); i >= 0 {
+		if i := slices.IndexFunc(addresses, func(a netip.Prefix) bool { return linkLocal6(a.Addr()) }); i >= 0 {
 			hops[IPv6] = addresses[i].Addr()
 		}
 	}
+	borrows := extended && p.family() == IPv6 && unnumbered(IPv4)
 	for _, hop := range p.NextHops {
 		hops[familyOf(hop)] = hop.WithZone("")
+		borrows = borrows && !hop.Is4()
+	}
+	if borrows && hops[IPv6].IsValid() {
+		hops[IPv4] = hops[IPv6]
 	}
 	return hops
 }

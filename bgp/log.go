@@ -9,16 +9,23 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	gobgplog "github.com/osrg/gobgp/v3/pkg/log"
 	packet "github.com/osrg/gobgp/v3/pkg/packet/bgp"
+
+	"fairlead/internal/wait"
 )
 
-// journal passes one session's GoBGP log on to slog. It also keeps the reason for
-// the last failure, which GoBGP tells nobody but its logger.
+// journal passes one session's GoBGP log on to slog. It also keeps what GoBGP
+// tells nobody but its logger: the reason for the last failure, and that routes have left.
 type journal struct {
 	log *slog.Logger
+	// changed is woken when there is a failure, and when updated is set.
+	changed chan<- struct{}
+	// updated says that routes have been sent on the present connection.
+	updated atomic.Bool
 
 	mu      sync.Mutex
 	failure string
@@ -47,9 +54,13 @@ func (j *journal) record(level slog.Level, msg string, fields gobgplog.Fields) {
 	switch failure := explain(msg, fields); {
 	case failure != "":
 		j.setFailure(failure)
+		wait.Wake(j.changed)
 		level = slog.LevelDebug
 	case msg == "try to connect":
 		j.setFailure("") // an earlier attempt's failure does not explain this one's
+		j.updated.Store(false)
+	case msg == "sent update" && !j.updated.Swap(true):
+		wait.Wake(j.changed)
 	case fields["Topic"] == "Table" && level == slog.LevelWarn:
 		level = slog.LevelDebug // it warns of every route that a router sends and we reject
 	}
@@ -85,7 +96,7 @@ func explain(msg string, fields gobgplog.Fields) string {
 	case "received notification":
 		code, _ := fields["Code"].(uint8)
 		subcode, _ := fields["Subcode"].(uint8)
-		return "the router ended the session: " + packet.NewNotificationErrorCode(code, subcode).String()
+		return explainNotification(code, subcode)
 	case "sent notification":
 		if err, ok := fields["Data"].(error); ok {
 			return fmt.Sprintf("we refused the router: %v", err)
@@ -98,6 +109,13 @@ func explain(msg string, fields gobgplog.Fields) string {
 	}
 }
 
+func explainNotification(code, subcode uint8) string {
+	if code == packet.BGP_ERROR_OPEN_MESSAGE_ERROR && subcode == packet.BGP_ERROR_SUB_UNACCEPTABLE_HOLD_TIME {
+		return "the router refuses our hold time; raise it to the router's minimum"
+	}
+	return "the router ended the session: " + packet.NewNotificationErrorCode(code, subcode).String()
+}
+
 func explainDial(err error) string {
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
@@ -107,7 +125,7 @@ func explainDial(err error) string {
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
 		return "the source is not an address of this host"
 	case os.IsTimeout(err):
-		return "no answer; check that the router is up, that both ends have the same password, and multihop if it is not directly connected"
+		return "no answer; check that the router is up, that both ends have the same password and TTL security, and multihop if it is not directly connected"
 	default:
 		return fmt.Sprintf("cannot connect: %v", err)
 	}

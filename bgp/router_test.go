@@ -20,6 +20,7 @@ import (
 
 	"fairlead/internal/lab/labtest"
 	"fairlead/internal/lab/netns"
+	"fairlead/internal/lab/testlab"
 )
 
 const (
@@ -40,6 +41,15 @@ func onHost(t *testing.T, body func(t *testing.T)) {
 	labtest.NeedTool(t, "bird")
 	t.Parallel()
 	labtest.Isolate(t, body)
+}
+
+// thisHost returns the balancer's namespace.
+func thisHost(t *testing.T) *netns.Namespace {
+	t.Helper()
+	n, err := netns.Current()
+	labtest.Must(t, err)
+	t.Cleanup(n.Close)
+	return n
 }
 
 // router is a namespace at the far end of a link of the balancer's.
@@ -133,6 +143,25 @@ func (r *router) runBIRD(config string) *bird {
 	return b
 }
 
+// runFRR starts FRR in a namespace, which is thisHost for the balancer.
+func runFRR(t *testing.T, n *netns.Namespace, config string) *testlab.FRRDaemons {
+	t.Helper()
+	labtest.NeedTool(t, testlab.FRRPrograms+"/bgpd")
+	frr, err := testlab.RunFRR(t.Context(), n, filepath.Join(daemonDir(t), "frr"))
+	labtest.Must(t, err)
+	labtest.Must(t, frr.Configure(t.Context(), config))
+	return frr
+}
+
+// awaitFRR waits for an answer that holds a text this many times.
+func awaitFRR(t *testing.T, frr *testlab.FRRDaemons, command, text string, times int) {
+	t.Helper()
+	await(t, fmt.Sprintf("%q to answer %q %d times", command, text, times), func() (string, bool) {
+		answer, err := frr.Ask(t.Context(), command)
+		return fmt.Sprint(answer, err), err == nil && strings.Count(answer, text) == times
+	})
+}
+
 const (
 	channel4 = "ipv4 { import all; export none; };"
 	channel6 = "ipv6 { import all; export none; };"
@@ -197,6 +226,9 @@ func (r *router) learned() []string {
 			continue
 		}
 		gateways := []net.IP{route.Gw}
+		if hop, ok := route.Via.(*netlink.Via); ok {
+			gateways = append(gateways, hop.Addr)
+		}
 		for _, hop := range route.MultiPath {
 			gateways = append(gateways, hop.Gw)
 		}

@@ -1,8 +1,10 @@
 package bgp
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -111,5 +113,37 @@ func TestMismatchesAreExplainedAndCanBeMended(t *testing.T) {
 			t.Error("an invalid route was accepted")
 		}
 		awaitPeer(t, d, 0, Established, "")
+	})
+}
+
+func TestTTLSecurityIsNamedWhenTheRouterDemandsIt(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		bird, frr, lax := newRouter(t, 0), newRouter(t, 1), newRouter(t, 2)
+		bird.serve(bird.ours4, routerASN, channels+"ttl security on;")
+		lax.serve(lax.ours6, routerASN, channels)
+		runFRR(t, frr.Namespace, fmt.Sprintf(
+			"router bgp %d\n no bgp ebgp-requires-policy\n neighbor %[2]v remote-as %[3]d\n neighbor %[2]v ttl-security hops 1\n", routerASN, frr.ours4, ourASN))
+		peers := []Peer{bird.peer(), frr.peer(), {Address: lax.v6, ASN: routerASN, TTLSecurity: true}}
+		d := announce(t, Config{}, routesTo(vip4), peers...)
+		for i := range peers {
+			await(t, "a hint at TTL security", func() (string, bool) {
+				stats := d.Stats().Peers[i]
+				if strings.Contains(stats.Problem, "AS number") {
+					t.Fatalf("peer %d has the problem %q", i, stats.Problem)
+				}
+				return fmt.Sprintf("%+v", stats), strings.Contains(stats.Problem, "TTL security")
+			})
+		}
+		bird.awaitRoutes(via(vip4, bird.ours4))
+		frr.awaitRoutes(via(vip4, frr.ours4))
+
+		for i := range peers {
+			peers[i].TTLSecurity = !peers[i].TTLSecurity
+		}
+		apply(t, d, routesTo(vip4), peers...)
+		for i, r := range []*router{bird, frr, lax} {
+			r.awaitRoutes(via(vip4, r.ours4))
+			awaitPeer(t, d, i, Established, "")
+		}
 	})
 }

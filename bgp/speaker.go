@@ -3,12 +3,9 @@ package bgp
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
-	"os"
 	"runtime"
 	"slices"
-	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -16,7 +13,6 @@ import (
 	"github.com/osrg/gobgp/v3/pkg/apiutil"
 	packet "github.com/osrg/gobgp/v3/pkg/packet/bgp"
 	"github.com/osrg/gobgp/v3/pkg/server"
-	"golang.org/x/sys/unix"
 )
 
 // deferral is the longest that GoBGP holds our routes back to hear the router's
@@ -30,6 +26,7 @@ const deferral = time.Second
 // Apart, each also gets its own next hops, and none can be sent another's routes.
 type speaker struct {
 	config Config
+	// peer has the address that the router was last found at.
 	peer   Peer
 	server *server.BgpServer
 	exit   *exitHook
@@ -103,9 +100,8 @@ func apiFamily(f Family) *api.Family {
 func (s *speaker) connect(ctx context.Context) error {
 	graceful := s.config.GracefulRestart > 0
 	peer := &api.Peer{
-		Conf:         &api.PeerConf{NeighborAddress: s.peer.Address.String(), PeerAsn: s.peer.ASN, AuthPassword: string(s.peer.Password)},
-		Transport:    &api.Transport{RemotePort: uint32(s.peer.remote().Port())},
-		EbgpMultihop: &api.EbgpMultihop{Enabled: s.peer.Multihop > 0, MultihopTtl: uint32(s.peer.Multihop)},
+		Conf:      &api.PeerConf{NeighborAddress: s.peer.Address.String(), PeerAsn: s.peer.ASN, AuthPassword: string(s.peer.Password)},
+		Transport: &api.Transport{RemotePort: uint32(s.peer.remote().Port())},
 		Timers: &api.Timers{Config: &api.TimersConfig{
 			ConnectRetry:      1,
 			HoldTime:          uint64(s.config.HoldTime.Seconds()),
@@ -121,7 +117,16 @@ func (s *speaker) connect(ctx context.Context) error {
 		},
 	}
 	if s.peer.Source.IsValid() {
-		peer.Transport.LocalAddress = s.peer.Source.String()
+		peer.Transport.LocalAddress = s.peer.source().String()
+	}
+	switch hops := uint32(s.peer.Multihop); {
+	case s.peer.TTLSecurity:
+		peer.TtlSecurity = &api.TtlSecurity{Enabled: true, TtlMin: fullTTL + 1 - max(hops, 1)}
+	case hops > 0 && s.peer.External:
+		// GoBGP ignores multihop for a peer of unknown AS. This sends with a full TTL, and takes any.
+		peer.TtlSecurity = &api.TtlSecurity{Enabled: true, TtlMin: 1}
+	case hops > 0:
+		peer.EbgpMultihop = &api.EbgpMultihop{Enabled: true, MultihopTtl: hops}
 	}
 	for _, family := range families {
 		peer.AfiSafis = append(peer.AfiSafis, &api.AfiSafi{
@@ -164,9 +169,12 @@ func (s *speaker) path(a announcement) (*api.Path, error) {
 	bits, address := uint8(a.Prefix.Bits()), a.Prefix.Addr()
 	if address.Is4() {
 		nlri = packet.NewIPAddrPrefix(bits, address.String())
-		attrs = append(attrs, packet.NewPathAttributeNextHop(a.nextHop.String()))
 	} else {
 		nlri = packet.NewIPv6AddrPrefix(bits, address.String())
+	}
+	if a.nextHop.Is4() {
+		attrs = append(attrs, packet.NewPathAttributeNextHop(a.nextHop.String()))
+	} else {
 		attrs = append(attrs, packet.NewPathAttributeMpReachNLRI(a.nextHop.String(), []packet.AddrPrefixInterface{nlri}))
 	}
 	if a.MED > 0 {
@@ -206,116 +214,4 @@ func communityAttributes(communities []Community) []packet.PathAttributeInterfac
 		attrs = append(attrs, packet.NewPathAttributeLargeCommunities(large))
 	}
 	return attrs
-}
-
-// observation is what GoBGP knows of the session.
-type observation struct {
-	state           SessionState
-	spent           bool // a connection was made, and has ended
-	updated         bool // routes have been sent
-	local           netip.Addr
-	families        []Family
-	gracefulRestart bool
-	holdTime        time.Duration
-}
-
-func (s *speaker) observe(ctx context.Context) (observation, bool) {
-	var peer *api.Peer
-	// With a context that has ended, GoBGP lists nothing and reports no error.
-	err := s.server.ListPeer(context.WithoutCancel(ctx), &api.ListPeerRequest{}, func(p *api.Peer) { peer = p })
-	o := observation{state: Connecting}
-	if err != nil || peer == nil {
-		return o, false
-	}
-	sent := peer.GetState().GetMessages().GetSent()
-	switch peer.GetState().GetSessionState() {
-	case api.PeerState_IDLE:
-		o.spent = sent.GetOpen() > 0
-	case api.PeerState_ESTABLISHED:
-		o.state, o.updated = Established, sent.GetUpdate() > 0
-		o.local, _ = netip.ParseAddr(peer.GetTransport().GetLocalAddress())
-		o.holdTime = time.Duration(peer.GetTimers().GetState().GetNegotiatedHoldTime()) * time.Second
-		capabilities, _ := apiutil.UnmarshalCapabilities(peer.GetState().GetRemoteCap()) // GoBGP has just marshalled them
-		o.families, o.gracefulRestart = negotiated(capabilities)
-		o.gracefulRestart = o.gracefulRestart && s.config.GracefulRestart > 0
-	default:
-	}
-	return o, true
-}
-
-func negotiated(capabilities []packet.ParameterCapabilityInterface) (shared []Family, graceful bool) {
-	offered := map[packet.RouteFamily]bool{}
-	for _, capability := range capabilities {
-		switch c := capability.(type) {
-		case *packet.CapMultiProtocol:
-			offered[c.CapValue] = true
-		case *packet.CapGracefulRestart:
-			graceful = true
-		}
-	}
-	// A router that names no family speaks plain BGP-4.
-	if offered[packet.RF_IPv4_UC] || len(offered) == 0 {
-		shared = append(shared, IPv4)
-	}
-	if offered[packet.RF_IPv6_UC] {
-		shared = append(shared, IPv6)
-	}
-	return shared, graceful
-}
-
-// hangUp ends this process's TCP connection between two addresses as the death
-// of the process would. GoBGP does not give out its sockets, and every way that it
-// has of ending a session sends a Cease, on which the router drops our routes.
-// Nor does it tell the local port, but a router takes one session per address.
-func hangUp(local netip.Addr, remote netip.AddrPort) error {
-	entries, err := os.ReadDir("/proc/self/fd")
-	if err != nil {
-		return fmt.Errorf("find the session's socket: %w", err)
-	}
-	for _, entry := range entries {
-		fd, err := strconv.Atoi(entry.Name())
-		if err != nil || !connects(fd, local, remote) {
-			continue
-		}
-		// Its owner may close fd, and the number be reused, at any time; not so a copy.
-		held, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			continue
-		}
-		if connects(held, local, remote) {
-			_ = unix.Shutdown(held, unix.SHUT_RDWR) // it fails only if the connection is over already
-		}
-		_ = unix.Close(held)
-	}
-	return nil
-}
-
-func connects(fd int, local netip.Addr, remote netip.AddrPort) bool {
-	from, err := unix.Getsockname(fd)
-	if err != nil || endpoint(from).Addr() != local.WithZone("") {
-		return false
-	}
-	to, err := unix.Getpeername(fd)
-	return err == nil && endpoint(to) == netip.AddrPortFrom(remote.Addr().WithZone(""), remote.Port()) && inZone(to, remote.Addr().Zone())
-}
-
-func endpoint(socket unix.Sockaddr) netip.AddrPort {
-	switch s := socket.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(s.Addr), uint16(s.Port))
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(s.Addr), uint16(s.Port))
-	default:
-		return netip.AddrPort{}
-	}
-}
-
-// inZone tells apart routers that have the same link-local address on different links.
-func inZone(socket unix.Sockaddr, zone string) bool {
-	s, ok := socket.(*unix.SockaddrInet6)
-	if !ok || zone == "" {
-		return true
-	}
-	device, err := net.InterfaceByName(zone)
-	return err == nil && device.Index == int(s.ZoneId)
 }

@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"fairlead/internal/bfd"
 )
 
 // Config is what all of a Driver's sessions have in common.
@@ -35,18 +37,35 @@ type State struct {
 
 // Peer is a router. It is internal if its ASN is ours.
 type Peer struct {
+	// Address has a zone if it is link-local, as in fe80::1%eth0.
 	Address netip.Addr
-	ASN     uint32
+	// Interface takes the place of Address for an unnumbered peer, which is the one router on that link.
+	Interface string
+	ASN       uint32
+	// External takes the place of ASN, and admits any AS but ours.
+	External bool
 	// Port is 179 unless set.
 	Port uint16
 	// Source is the address to connect from. Left out, the kernel picks one.
 	Source netip.Addr
 	// NextHops holds at most one address per family. The default is the session's
 	// own address, and for the other family one on the interface towards the peer.
+	// IPv4 routes that have none get the IPv6 one, if the router takes that (RFC 8950).
 	NextHops []netip.Addr
 	Password Password
 	// Multihop is the TTL for an external peer that is not directly connected.
 	Multihop uint8
+	// TTLSecurity sends with a TTL of 255, and refuses packets that come from further away than the peer (RFC 5082).
+	TTLSecurity bool
+	BFD         BFD
+}
+
+// BFD holds the timers of Bidirectional Forwarding Detection. Its zero value turns that off.
+type BFD struct {
+	// Interval is the time between packets, from 10 ms to a minute.
+	Interval time.Duration
+	// Multiplier is how many packets a router may miss before it drops our routes.
+	Multiplier uint8
 }
 
 // Password is a TCP MD5 key. It does not show when printed, logged or marshalled.
@@ -134,15 +153,43 @@ func (c Config) resolved() (Config, error) {
 // peerKey is what a router tells one of our sessions from another by.
 type peerKey struct {
 	remote netip.AddrPort
+	device string
 	source netip.Addr
 	asn    uint32
 }
+
+func (p Peer) name() string {
+	if p.Interface != "" {
+		return p.Interface
+	}
+	return p.Address.String()
+}
+
+// device is the interface that the peer is tied to, if any.
+func (p Peer) device() string { return cmp.Or(p.Interface, p.Address.Zone()) }
+
+func (p Peer) family() Family {
+	if p.Interface != "" {
+		return IPv6
+	}
+	return familyOf(p.Address)
+}
+
+// source is Source, with the zone that a link-local one needs.
+func (p Peer) source() netip.Addr {
+	if linkLocal6(p.Source) && p.Source.Zone() == "" {
+		return p.Source.WithZone(p.device())
+	}
+	return p.Source
+}
+
+func linkLocal6(a netip.Addr) bool { return a.Is6() && a.IsLinkLocalUnicast() }
 
 func (p Peer) remote() netip.AddrPort {
 	return netip.AddrPortFrom(p.Address, cmp.Or(p.Port, defaultPort))
 }
 
-func (p Peer) key() peerKey { return peerKey{p.remote(), p.Source, p.ASN} }
+func (p Peer) key() peerKey { return peerKey{p.remote(), p.Interface, p.Source, p.ASN} }
 
 func usable(a netip.Addr) bool {
 	return a.IsValid() && !a.IsUnspecified() && !a.IsMulticast() && !a.Is4In6()
@@ -150,14 +197,16 @@ func usable(a netip.Addr) bool {
 
 func (p Peer) check() error {
 	switch {
-	case !usable(p.Address):
+	case p.Interface != "" && p.Address.IsValid():
+		return errors.New("both an address and an interface are set; keep one")
+	case p.Interface == "" && !usable(p.Address):
 		return errors.New("not a unicast address")
-	case p.Address.Is6() && p.Address.IsLinkLocalUnicast() && p.Address.Zone() == "":
-		return errors.New("a link-local address needs its interface, as in fe80::1%eth0")
-	case p.ASN == 0:
+	case p.ASN == 0 && !p.External:
 		return errors.New("the ASN is missing; set the router's AS number")
-	case p.Source.IsValid() && (!usable(p.Source) || familyOf(p.Source) != familyOf(p.Address)):
-		return fmt.Errorf("source %v: use one of this host's %v addresses", p.Source, familyOf(p.Address))
+	case p.ASN != 0 && p.External:
+		return errors.New("both an ASN and External are set; keep one")
+	case p.Source.IsValid() && (!usable(p.Source) || familyOf(p.Source) != p.family()):
+		return fmt.Errorf("source %v: use one of this host's %v addresses", p.Source, p.family())
 	case len(p.Password) > maxPassword:
 		return fmt.Errorf("the password is too long; TCP MD5 takes at most %d bytes", maxPassword)
 	}
@@ -170,6 +219,9 @@ func (p Peer) check() error {
 			return fmt.Errorf("two %v next hops; give at most one per family", familyOf(hop))
 		}
 		seen[familyOf(hop)] = true
+	}
+	if p.BFD != (BFD{}) {
+		return bfd.Timers(p.BFD).Check()
 	}
 	return nil
 }
@@ -194,12 +246,12 @@ func (s State) check() (routeSet, error) {
 	peers := map[peerKey]bool{}
 	for _, p := range s.Peers {
 		if err := p.check(); err != nil {
-			return nil, fmt.Errorf("peer %v: %w", p.Address, err)
+			return nil, fmt.Errorf("peer %v: %w", p.name(), err)
 		}
 		key := p.key()
 		key.asn = 0
 		if peers[key] {
-			return nil, fmt.Errorf("peer %v is given twice", p.Address)
+			return nil, fmt.Errorf("peer %v is given twice", p.name())
 		}
 		peers[key] = true
 	}

@@ -71,7 +71,10 @@ func TestBadStatesAreRefused(t *testing.T) {
 	at := addr("198.51.100.1")
 	for cause, state := range map[string]State{
 		"not a unicast address":        {Peers: []Peer{{ASN: 1}}},
-		"needs its interface":          {Peers: []Peer{{Address: addr("fe80::1"), ASN: 1}}},
+		"an address and an interface":  {Peers: []Peer{{Address: at, Interface: "eth0", ASN: 1}}},
+		"an ASN and External":          {Peers: []Peer{{Address: at, ASN: 1, External: true}}},
+		"eth0 is given twice":          {Peers: []Peer{{Interface: "eth0", ASN: 1}, {Interface: "eth0", External: true}}},
+		"BFD at 1ms × 3":               {Peers: []Peer{{Address: at, ASN: 1, BFD: BFD{time.Millisecond, 3}}}},
 		"ASN is missing":               {Peers: []Peer{{Address: at}}},
 		"this host's IPv4 addresses":   {Peers: []Peer{{Address: at, ASN: 1, Source: addr("2001:db8::1")}}},
 		"password is too long":         {Peers: []Peer{{Address: at, ASN: 1, Password: Password(strings.Repeat("x", 81))}}},
@@ -111,24 +114,34 @@ func TestPasswordsNeverShow(t *testing.T) {
 }
 
 func TestChooseNextHops(t *testing.T) {
-	own4, own6 := netip.IPv4Unspecified(), netip.IPv6Unspecified()
+	own4, own6, local := netip.IPv4Unspecified(), netip.IPv6Unspecified(), addr("fe80::2")
+	at := func(address string, hops ...netip.Addr) Peer { return Peer{Address: addr(address), NextHops: hops} }
 	for name, c := range map[string]struct {
-		peer, addresses string
-		want            nextHops
+		peer      Peer
+		addresses string
+		extended  bool
+		want      nextHops
 	}{
-		"no IPv6":                {"198.51.100.1", "198.51.100.2/24 fe80::2/64", nextHops{IPv4: own4}},
-		"no IPv4":                {"2001:db8::1", "2001:db8::2/64", nextHops{IPv6: own6}},
-		"a subnet's address":     {"198.51.100.1", "2001:db8:1::2/128 2001:db8::2/64", nextHops{IPv4: own4, IPv6: addr("2001:db8::2")}},
-		"failing that, any":      {"198.51.100.1", "2001:db8:1::2/128", nextHops{IPv4: own4, IPv6: addr("2001:db8:1::2")}},
-		"never a VIP":            {"2001:db8::1", "192.0.2.200/24", nextHops{IPv6: own6}},
-		"link-local":             {"fe80::1%eth0", "fe80::2/64", nextHops{IPv6: addr("fe80::2")}},
-		"global over link-local": {"fe80::1%eth0", "fe80::2/64 2001:db8::2/64", nextHops{IPv6: addr("2001:db8::2")}},
+		"no IPv6":                {at("198.51.100.1"), "198.51.100.2/24 fe80::2/64", true, nextHops{IPv4: own4}},
+		"no IPv4":                {at("2001:db8::1"), "2001:db8::2/64", false, nextHops{IPv6: own6}},
+		"no IPv4, extended":      {at("2001:db8::1"), "2001:db8::2/64", true, nextHops{IPv4: own6, IPv6: own6}},
+		"a subnet's address":     {at("198.51.100.1"), "2001:db8:1::2/128 2001:db8::2/64", false, nextHops{IPv4: own4, IPv6: addr("2001:db8::2")}},
+		"failing that, any":      {at("198.51.100.1"), "2001:db8:1::2/128", false, nextHops{IPv4: own4, IPv6: addr("2001:db8:1::2")}},
+		"never a VIP":            {at("2001:db8::1"), "192.0.2.200/24", false, nextHops{IPv6: own6}},
+		"link-local":             {at("fe80::1%eth0"), "fe80::2/64", false, nextHops{IPv6: local}},
+		"global over link-local": {at("fe80::1%eth0"), "fe80::2/64 2001:db8::2/64", false, nextHops{IPv6: addr("2001:db8::2")}},
+		"a numbered link":        {at("fe80::1%eth0"), "fe80::2/64 198.51.100.2/24", true, nextHops{IPv4: addr("198.51.100.2"), IPv6: local}},
+		"borrowed addresses":     {at("fe80::1%eth0"), "fe80::2/64 198.51.100.2/32 2001:db8::2/128", true, nextHops{IPv4: local, IPv6: local}},
+		"an interface":           {Peer{Interface: "eth0"}, "fe80::2/64 198.51.100.2/24 2001:db8::2/64", true, nextHops{IPv4: local, IPv6: local}},
+		"no RFC 8950":            {Peer{Interface: "eth0"}, "fe80::2/64 198.51.100.2/24", false, nextHops{IPv4: addr("198.51.100.2"), IPv6: local}},
+		"IPv4 by hand":           {at("fe80::1%eth0", addr("203.0.113.2")), "fe80::2/64", true, nextHops{IPv4: addr("203.0.113.2"), IPv6: local}},
+		"IPv6 by hand":           {at("fe80::1%eth0", addr("fe80::9")), "fe80::2/64", true, nextHops{IPv4: addr("fe80::9"), IPv6: addr("fe80::9")}},
 	} {
 		var addresses []netip.Prefix
 		for text := range strings.FieldsSeq(c.addresses) {
 			addresses = append(addresses, prefix(text))
 		}
-		if got := chooseNextHops(Peer{Address: addr(c.peer)}, addresses, routeSet{range4: {}}); !maps.Equal(got, c.want) {
+		if got := chooseNextHops(c.peer, addresses, routeSet{range4: {}}, c.extended); !maps.Equal(got, c.want) {
 			t.Errorf("%s: got %v, want %v", name, got, c.want)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"fairlead/internal/api"
 	"fairlead/internal/lab"
@@ -44,7 +45,7 @@ func (s *testSite) awaitMetrics(h *lab.Host, patterns ...string) (text string) {
 func TestMetricsProbesAndPage(t *testing.T) {
 	t.Parallel()
 	metrics := "127.0.0.1:7471"
-	s := newSite(t, lab.Options{AgentKeys: lab.Keys{"metrics": metrics}, ConductorKeys: lab.Keys{
+	s := newSite(t, lab.Options{BFD: 5 * time.Second, AgentKeys: lab.Keys{"metrics": metrics}, ConductorKeys: lab.Keys{
 		"metrics": metrics, "load_interval": "300ms", "prometheus": `{url: "http://127.0.0.1:9090", query: work}`,
 	}})
 	balancers, backends := s.addBalancers("lb1", "lb2"), s.addBackends("web1", "web2", "web3", "web4")

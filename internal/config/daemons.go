@@ -71,8 +71,16 @@ type BGP struct {
 	Keepalive   time.Duration
 	// GracefulRestart is how long routers keep our routes while the agent restarts; 0 turns it off.
 	GracefulRestart time.Duration
-	Peers           []Peer
-	Stages          Stages
+	// BFD is that of the peers which have none of their own.
+	BFD    BFD
+	Peers  []Peer
+	Stages Stages
+}
+
+// BFD holds the timers of BFD. Its zero value turns that off.
+type BFD struct {
+	Interval   time.Duration
+	Multiplier uint8
 }
 
 // Stages holds the attributes of routes by their service's stage.
@@ -90,15 +98,21 @@ type RouteAttributes struct {
 
 // Peer is a router.
 type Peer struct {
-	Address netip.Addr
-	ASN     uint32
-	Port    uint16
-	Source  netip.Addr
+	// A peer has an Address, with a zone if it is link-local, or else an Interface.
+	Address   netip.Addr
+	Interface string
+	// ASN is 0 for "external", which is any but our own.
+	ASN    uint32
+	Port   uint16
+	Source netip.Addr
 	// NextHops holds at most one address per family.
 	NextHops []netip.Addr
 	Password site.Secret
 	// Multihop is the TTL for an external peer that is not directly connected, or 0.
-	Multihop uint8
+	Multihop    uint8
+	TTLSecurity bool
+	// BFD is the peer's own, or else that of the speaker.
+	BFD BFD
 	// Nodes, if set, limits the peer to the Kubernetes nodes that it selects.
 	Nodes NodeSelector
 }

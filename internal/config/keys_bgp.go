@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"fairlead/internal/schema"
-	"fairlead/internal/site"
 )
 
 const (
@@ -37,14 +36,22 @@ var bgpKind = schema.Object[BGP]{
 		schema.Field("graceful_restart", wholeSeconds(schema.Scalar(schema.Shape{Scalar: "duration", Choices: []string{"true", "false"}}, parseRestartTime)),
 			func(b *BGP) *time.Duration { return &b.GracefulRestart },
 			"how long routers keep our routes while the agent restarts").Or("false"),
+		schema.Field("bfd", bfdKind, func(b *BGP) *BFD { return &b.BFD },
+			"BFD with every peer, by which a router notices a dead balancer at once").Or("false"),
 		schema.Field("peers", schema.Some("peer", peerKind), func(b *BGP) *[]Peer { return &b.Peers },
 			"the routers").Required(),
 		schema.Field("stages", stagesKind, func(b *BGP) *Stages { return &b.Stages },
 			"the attributes of routes, by their service's stage"),
 	},
 	Finish: func(d *schema.Decoder, b *BGP, at *schema.Node) {
-		refuseRepeatedPeers(d, b.Peers, at.Find("peers"))
-		warnOfUnsentAttributes(d, b, at.Find("stages").KeyLine)
+		for i := range b.Peers {
+			if !at.Find("peers").Item(i).Has("bfd") {
+				b.Peers[i].BFD = b.BFD
+			}
+		}
+		if !at.Find("peers").Failed {
+			warnOfUnsentAttributes(d, b, at.Find("stages").KeyLine)
+		}
 		switch {
 		case !at.Has("keepalive"):
 			b.Keepalive = b.HoldTime / 3
@@ -83,7 +90,7 @@ var attributesKind = schema.Object[RouteAttributes]{
 
 // warnOfUnsentAttributes catches a ranking that would silently not apply.
 func warnOfUnsentAttributes(d *schema.Decoder, b *BGP, line int) {
-	if b.ASN == 0 || len(b.Peers) == 0 || slices.ContainsFunc(b.Peers, func(p Peer) bool { return p.ASN == 0 }) {
+	if b.ASN == 0 || len(b.Peers) == 0 {
 		return
 	}
 	canary, live := b.Stages.Canary, b.Stages.Live
@@ -95,47 +102,16 @@ func warnOfUnsentAttributes(d *schema.Decoder, b *BGP, line int) {
 	}
 }
 
-var peerKind = schema.Object[Peer]{
-	Noun: "peer",
-	Keys: []schema.Key[Peer]{
-		schema.Field("address", unicastKind, func(p *Peer) *netip.Addr { return &p.Address }, "the router's address").Required(),
-		schema.Field("asn", asnKind, func(p *Peer) *uint32 { return &p.ASN }, "the router's AS number").Required(),
-		schema.Field("port", portKind, func(p *Peer) *uint16 { return &p.Port }, "the router's TCP port").Or("179"),
-		schema.Field("source", unicastKind, func(p *Peer) *netip.Addr { return &p.Source }, "the address to connect from"),
-		schema.Field("next_hop", perFamily("next_hop", unicastKind), func(p *Peer) *[]netip.Addr { return &p.NextHops },
-			"the next hop of our routes, one per family"),
-		schema.Field("password_file", secret(maxPasswordLength), func(p *Peer) *site.Secret { return &p.Password },
-			"the file that holds the TCP MD5 password"),
-		schema.Field("multihop", schema.Integer[uint8](0, math.MaxUint8), func(p *Peer) *uint8 { return &p.Multihop },
-			"the TTL for an external peer that is not directly connected"),
-		schema.Field("nodes", nodeSelectorKind, func(p *Peer) *NodeSelector { return &p.Nodes },
-			"the labels of the Kubernetes nodes that have this peer"),
-	},
-	Finish: func(d *schema.Decoder, p *Peer, at *schema.Node) {
-		if p.Source.IsValid() && p.Address.IsValid() && p.Source.Is4() != p.Address.Is4() {
-			d.Errorf(at.Find("source").KeyLine, "source %v and address %v are of different families; use the same for both", p.Source, p.Address)
-		}
-	},
-}.Kind()
+var asnKind = schema.Scalar(schema.Shape{Scalar: "integer", Min: 1, Max: math.MaxUint32 - 1}, parseASN)
 
-func refuseRepeatedPeers(d *schema.Decoder, peers []Peer, at *schema.Node) {
-	lines := map[netip.Addr]int{}
-	for i, p := range peers {
-		if first, repeated := lines[p.Address]; repeated && p.Address.IsValid() {
-			d.Errorf(at.Item(i).Line, "peer %v is already listed on line %d; remove one", p.Address, first)
-		}
-		lines[p.Address] = at.Item(i).Line
-	}
-}
-
-var asnKind = schema.Scalar(schema.Shape{Scalar: "integer", Min: 1, Max: math.MaxUint32 - 1}, func(text string) (uint32, error) {
+func parseASN(text string) (uint32, error) {
 	text = strings.TrimPrefix(strings.ToUpper(text), "AS")
 	// A tool that took the dotted form for a fraction may have turned 1.10 into 1.1, so it is not guessed at.
 	if parts, ok := parseNumbers(text, ".", 2, 16); ok {
 		return 0, fmt.Errorf("has a dot; write the plain number, which for the dotted form is %d", parts[0]<<16|parts[1])
 	}
 	return schema.ParseInteger[uint32](text, 1, math.MaxUint32-1)
-})
+}
 
 // parseNumbers reads count decimal numbers of the given width, with sep between them.
 func parseNumbers(text, sep string, count, bits int) ([]uint64, bool) {

@@ -114,6 +114,9 @@ func finishAgent(d *schema.Decoder, a *Agent, at *schema.Node) {
 	if at.Has("bgp") && len(a.Roles) > 0 && !slices.Contains(a.Roles, site.RoleBalancer) {
 		d.Warnf(at.Find("bgp").KeyLine, `only a balancer announces VIPs; add that role, or remove "bgp"`)
 	}
+	if a.BGP != nil {
+		finishPeers(d, a.BGP.Peers, a.Interfaces, at.Find("bgp").Find("peers"))
+	}
 }
 
 var conductorFile = schema.Object[Conductor]{

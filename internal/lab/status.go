@@ -93,6 +93,9 @@ func (l *Lab) readyUnder(ctx context.Context, conductor *Host, followers, agents
 			if svc.Error != "" {
 				return fmt.Errorf("%s does not forward %s: %s", h.Name, svc.Name, svc.Error)
 			}
+			if published := s.Service(svc.Name); published != nil && h.announces(s, published) && !svc.Announced {
+				return fmt.Errorf("%s does not announce %s: %+v", h.Name, svc.Name, report.Peers)
+			}
 		}
 	}
 	for i := range s.Services {

@@ -96,9 +96,10 @@ type Receipt struct {
 
 // Service is the state of a service on one balancer.
 type Service struct {
-	Name      string      `json:"name"`
-	Engine    site.Engine `json:"engine,omitempty"`
-	Announced bool        `json:"announced"`
+	Name   string      `json:"name"`
+	Engine site.Engine `json:"engine,omitempty"`
+	// Announced says that a router has been sent a route to the service, on a session that is up.
+	Announced bool `json:"announced"`
 	// Error says why the service is not forwarded.
 	Error string `json:"error,omitempty"`
 	// Note says why it runs otherwise than configured.
@@ -125,12 +126,30 @@ type Entry struct {
 // PeerEstablished is the state of a BGP session that is up.
 const PeerEstablished = "established"
 
+// BFDUp is the state of a BFD session that is up.
+const BFDUp = "up"
+
 // Peer is the state of a BGP session.
 type Peer struct {
+	// Address is invalid while no router is found on Interface, which only an unnumbered peer has.
 	Address    netip.Addr `json:"address"`
+	Interface  string     `json:"interface,omitempty"`
 	State      string     `json:"state"`
 	Advertised int        `json:"advertised"`
-	Problem    string     `json:"problem,omitempty"`
+	// Received counts the routes that the router sends, none of which is used.
+	Received int `json:"received,omitempty"`
+	// BFD is "up", "down", or empty for a peer without BFD. BFDFailures counts the times that it has gone down.
+	BFD         string `json:"bfd,omitempty"`
+	BFDFailures uint64 `json:"bfd_failures,omitempty"`
+	Problem     string `json:"problem,omitempty"`
+}
+
+// Name is what the agent's file calls the peer.
+func (p Peer) Name() string {
+	if p.Interface != "" {
+		return p.Interface
+	}
+	return p.Address.String()
 }
 
 // RuleCounters are a rule's counters on one balancer, or their sum.

@@ -61,7 +61,11 @@ func (s Shape) scalarForms() []jsonSchema {
 	case s.Scalar == "":
 		return nil
 	case s.Scalar == "integer":
-		return []jsonSchema{{Type: "integer", Minimum: &s.Min, Maximum: &s.Max}, {Type: "string", Pattern: `\d|\$\{`}}
+		forms := []jsonSchema{{Type: "integer", Minimum: &s.Min, Maximum: &s.Max}, {Type: "string", Pattern: `\d|\$\{`}}
+		if len(s.Choices) > 0 {
+			forms = append(forms, jsonSchema{Enum: s.Choices}, anyCase(s.Choices))
+		}
+		return forms
 	case s.Scalar == "boolean":
 		return []jsonSchema{boolean, {Type: "integer", Minimum: new(uint64(0)), Maximum: new(uint64(1))}, anyCase(trueWords, falseWords)}
 	case s.Scalar == "duration" && len(s.Choices) > 0:

@@ -127,7 +127,7 @@ func judgeBGP(f *facts) []Finding {
 		level = Warning
 	}
 	for _, p := range r.Peers {
-		message := fmt.Sprintf("the session with %s is %s", p.Address, p.State)
+		message := fmt.Sprintf("the session with %s is %s", p.Name(), p.State)
 		if p.Problem != "" {
 			message += ": " + p.Problem
 		}
@@ -135,7 +135,9 @@ func judgeBGP(f *facts) []Finding {
 		case p.State != report.PeerEstablished:
 			c.add(level, message, "see that the router takes this host as a neighbour, with the same AS numbers and password; docs/bgp.md has samples")
 		case p.Problem != "":
-			c.add(Warning, message, "turn on both families on the router, and set the peer's `next_hop` for one that has none")
+			c.add(Warning, message, "compare the router's settings for this host with the samples in docs/bgp.md")
+		case p.BFD != "":
+			c.ok(fmt.Sprintf("%s; routes: %d; BFD is %s", message, p.Advertised, p.BFD))
 		default:
 			c.ok(fmt.Sprintf("%s; routes: %d", message, p.Advertised))
 		}

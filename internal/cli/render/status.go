@@ -158,7 +158,7 @@ func (p *page) agents(s *api.Status, now time.Time) {
 		p.row(a.Name, abridge(a.Roles, text), applied, age(a.Seen, now)+" ago",
 			cmp.Or(abridge(slices.Sorted(maps.Keys(engines)), text), "-"),
 			fraction(a.Services, func(s report.Service) bool { return s.Announced }),
-			fraction(a.Peers, func(p report.Peer) bool { return p.State == report.PeerEstablished }),
+			peersUp(a.Peers),
 			fmt.Sprint(repairs))
 	}
 	for _, a := range s.Agents {
@@ -172,6 +172,14 @@ func (p *page) agents(s *api.Status, now time.Time) {
 			p.line("Packets dropped by %s since its agent started: %s", a.Name, strings.Join(drops, ", "))
 		}
 	}
+}
+
+func peersUp(peers []report.Peer) string {
+	up := fraction(peers, func(p report.Peer) bool { return p.State == report.PeerEstablished })
+	if watched := slices.DeleteFunc(slices.Clone(peers), func(p report.Peer) bool { return p.BFD == "" }); len(watched) > 0 {
+		up += " (BFD " + fraction(watched, func(p report.Peer) bool { return p.BFD == report.BFDUp }) + ")"
+	}
+	return up
 }
 
 // Notes lists the site's current problems. Counters never fall, so they do not belong here.
@@ -205,7 +213,7 @@ func Notes(s *api.Status) []string {
 			add("", note)
 		}
 		for _, peer := range a.Peers {
-			add(fmt.Sprintf("peer %v (%s): ", peer.Address, peer.State), peer.Problem)
+			add(fmt.Sprintf("peer %v (%s): ", peer.Name(), peer.State), peer.Problem)
 		}
 	}
 	return notes

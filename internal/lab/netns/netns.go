@@ -28,6 +28,7 @@ type Namespace struct {
 	// Netlink acts on this namespace from any goroutine.
 	Netlink *netlink.Handle
 
+	fresh     int // the kinds of namespace that it does not share with this process
 	file      *os.File
 	onKeeper  chan func()
 	closed    chan struct{}
@@ -37,14 +38,12 @@ type Namespace struct {
 
 // New makes a namespace. It needs root.
 func New() (*Namespace, error) {
-	n := &Namespace{onKeeper: make(chan func()), closed: make(chan struct{})}
-	ready := make(chan error)
-	go n.keep(ready)
-	if err := <-ready; err != nil {
-		return nil, fmt.Errorf("make a network namespace: %w", err)
+	n, err := start(unix.CLONE_NEWNET | unix.CLONE_NEWNS)
+	if err != nil {
+		return nil, err
 	}
 	// Without duplicate address detection, link-local addresses work at once too.
-	err := errors.Join(
+	err = errors.Join(
 		n.Sysctl("net/ipv6/conf/all/accept_dad", "0"),
 		n.Sysctl("net/ipv6/conf/default/accept_dad", "0"),
 		// A new namespace inherits these from the machine, and machines differ.
@@ -56,6 +55,19 @@ func New() (*Namespace, error) {
 	if err != nil {
 		n.Close()
 		return nil, err
+	}
+	return n, nil
+}
+
+// Current returns this process's own network namespace, for a test that labtest.Isolate has given one.
+func Current() (*Namespace, error) { return start(unix.CLONE_NEWNS) }
+
+func start(fresh int) (*Namespace, error) {
+	n := &Namespace{fresh: fresh, onKeeper: make(chan func()), closed: make(chan struct{})}
+	ready := make(chan error)
+	go n.keep(ready)
+	if err := <-ready; err != nil {
+		return nil, fmt.Errorf("make a network namespace: %w", err)
 	}
 	return n, nil
 }
@@ -89,12 +101,15 @@ func (n *Namespace) keep(ready chan<- error) {
 	}
 }
 
-func (n *Namespace) unshare() (err error) {
-	if err := unix.Unshare(unix.CLONE_NEWNET | unix.CLONE_NEWNS); err != nil {
+func (n *Namespace) unshare() error {
+	if err := unix.Unshare(n.fresh); err != nil {
 		return fmt.Errorf("unshare: %w", err)
 	}
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return fmt.Errorf("make mounts private: %w", err)
+	}
+	if n.fresh&unix.CLONE_NEWNET == 0 {
+		return n.open()
 	}
 	if err := unix.Mount("sysfs", "/sys", "sysfs", 0, ""); err != nil {
 		return fmt.Errorf("mount /sys: %w", err)
@@ -102,6 +117,10 @@ func (n *Namespace) unshare() (err error) {
 	if err := unix.Mount("bpf", "/sys/fs/bpf", "bpf", 0, ""); err != nil {
 		return fmt.Errorf("mount /sys/fs/bpf: %w", err)
 	}
+	return n.open()
+}
+
+func (n *Namespace) open() (err error) {
 	if n.file, err = os.Open(threadNamespace); err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"fairlead/internal/lab"
@@ -22,19 +21,22 @@ const FRRPrograms = "/usr/lib/frr"
 type FRRDaemons struct {
 	namespace *netns.Namespace
 	dir       string
-	processes []*netns.Process
 }
 
-// RunFRR starts FRR with no configuration. Its sockets go in the new directory dir, and its log beside that.
+// RunFRR starts FRR with no configuration, for as long as the namespace lasts. Its sockets go in the new directory dir,
+// and its log beside that.
 func RunFRR(ctx context.Context, n *netns.Namespace, dir string) (*FRRDaemons, error) {
 	f := &FRRDaemons{namespace: n, dir: dir}
 	if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "vtysh.conf"), nil, 0o600)); err != nil {
 		return nil, err
 	}
+	// Each daemon leaves a directory for crash logs here. The mount is the namespace's own.
+	if _, err := n.Run(ctx, "mount", "--mkdir", "--types", "tmpfs", "frr", "/var/tmp/frr"); err != nil {
+		return nil, err
+	}
 	// The others connect to zebra, and wait for seconds if it is not there yet.
 	for _, daemon := range [][]string{{"zebra"}, {"bfdd", "--bfdctl", dir + "/bfdd.sock"}, {"bgpd"}} {
 		if err := f.start(ctx, daemon[0], daemon[1:]); err != nil {
-			f.Stop()
 			return nil, fmt.Errorf("start FRR's %s: %w", daemon[0], err)
 		}
 	}
@@ -54,7 +56,6 @@ func (f *FRRDaemons) start(ctx context.Context, name string, options []string) e
 	if err != nil {
 		return err
 	}
-	f.processes = append(f.processes, process)
 	for wait.Sleep(ctx, 20*time.Millisecond) {
 		if _, err := os.Stat(path + ".vty"); err == nil {
 			return nil
@@ -90,20 +91,6 @@ func (f *FRRDaemons) Ask(ctx context.Context, command string) (string, error) {
 
 func (f *FRRDaemons) vtysh(ctx context.Context, args ...string) (string, error) {
 	return f.namespace.Run(ctx, "vtysh", append([]string{"--vty_socket", f.dir, "--config_dir", f.dir}, args...)...)
-}
-
-// Stop ends the daemons. Killed outright, they would leave directories for crash logs in /var/tmp.
-func (f *FRRDaemons) Stop() {
-	for _, process := range f.processes {
-		_ = process.Signal(syscall.SIGTERM) // it fails only if the daemon has ended already
-	}
-	for _, process := range f.processes {
-		select {
-		case <-process.Done():
-		case <-time.After(10 * time.Second):
-			process.Kill()
-		}
-	}
 }
 
 // FRR is a value for lab.Options.NewSpeaker that makes the router run FRR.
@@ -164,7 +151,6 @@ func (f *frr) Start(ctx context.Context) (err error) {
 		if f.daemons, err = RunFRR(ctx, f.lab.Router.Namespace, filepath.Join(f.lab.Dir, "frr")); err != nil {
 			return err
 		}
-		f.lab.OnClose(f.daemons.Stop)
 		hold := f.lab.Options.HoldTime / time.Second
 		lines = fmt.Sprintf(frrConfig, lab.RouterASN, lab.RouterID, hold, bfdMilliseconds(f.lab), hold/3) + lines
 	}
