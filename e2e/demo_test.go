@@ -96,33 +96,33 @@ func (d *demoRun) daemons() (found []string) {
 	return found
 }
 
-func (d *demoRun) wantSuccess(engines ...site.Engine) {
+func (d *demoRun) wantSuccess(noticedBy string, engines ...site.Engine) {
 	d.t.Helper()
 	out, err := io.ReadAll(d.stdout)
 	labtest.Must(d.t, err)
 	d.t.Logf("%s", out)
-	labtest.Must(d.t, d.end(), contains("the output", string(out), "over BGP from lb1, lb2", "203.0.113.2", "fairlead drain c", "fairlead apply", "hold timer"))
+	labtest.Must(d.t, d.end(), contains("the output", string(out), "over BGP from lb1, lb2", "203.0.113.2", "fairlead drain c", "fairlead apply", noticedBy))
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
 	for _, line := range lines {
 		decode[struct{}](d.t, line)
 	}
 	result := decode[demo.Result](d.t, lines[len(lines)-1])
-	// The hold timer runs from the last keepalive, so it has two thirds to go at least.
+	// Either timer runs from the last packet, so it has two thirds to go at least.
 	if result.Broken != 0 || result.LongLived < 40 || result.Connections <= result.LongLived || !slices.Equal(result.Engines, engines) ||
-		result.FailoverSeconds < 1 || result.PauseSeconds < 1 {
+		result.FailoverSeconds < 1 || result.FailoverSeconds > 30 || result.PauseSeconds < 1 {
 		d.t.Errorf("%+v", result)
 	}
 }
 
 func TestDemoBreaksNoConnectionAndNeedsNoOtherProgram(t *testing.T) {
 	t.Parallel()
-	// A longer hold time than the default, since other tests keep the machine busy.
-	startDemo(t, os.Pipe, "/nowhere", "--json", "--hold-time", "6s").wantSuccess(site.XDP)
+	// Longer times than the defaults, since other tests keep the machine busy. Only BFD can notice within the hold time.
+	startDemo(t, os.Pipe, "/nowhere", "--json", "--hold-time", "1m", "--bfd", "600ms").wantSuccess("BFD, at 600ms", site.XDP)
 }
 
 func TestGuestDemoRunsBothEngines(t *testing.T) {
 	guest.Need(t)
-	startDemo(t, os.Pipe, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "12s").wantSuccess(site.IPVS, site.XDP)
+	startDemo(t, os.Pipe, os.Getenv("PATH"), "--json", "--engines", "ipvs,xdp", "--hold-time", "12s", "--bfd", "0").wantSuccess("hold timer", site.IPVS, site.XDP)
 }
 
 func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {
@@ -158,7 +158,7 @@ func TestInterruptedDemoLeavesNothingBehind(t *testing.T) {
 
 func TestDemoRefusesBadFlags(t *testing.T) {
 	t.Parallel()
-	for _, flags := range [][]string{{"--engines", "nginx"}, {"--engines", ""}, {"--engines", "xdp,xdp,xdp"}, {"--hold-time", "1s"}} {
+	for _, flags := range [][]string{{"--engines", "nginx"}, {"--engines", ""}, {"--engines", "xdp,xdp,xdp"}, {"--hold-time", "1s"}, {"--bfd", "1ms"}} {
 		labtest.Must(t, contains("the refusal", fmt.Sprint(startDemo(t, os.Pipe, "/nowhere", flags...).end()), "exit status 2", flags[0]))
 	}
 }

@@ -12,7 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"fairlead/internal/bfd"
 	"fairlead/internal/cli/demo"
+	"fairlead/internal/lab/guest"
 	"fairlead/internal/site"
 )
 
@@ -27,7 +29,8 @@ It needs root, and for IPVS also iptables. It leaves the machine's own network a
 		Args: cobra.NoArgs,
 	}
 	names := cmd.Flags().StringSlice("engines", []string{string(site.XDP)}, "the balancers' `engines`: xdp, ipvs, or ipvs,xdp for one of each")
-	hold := cmd.Flags().Duration("hold-time", 3*time.Second, "how long the router waits for a silent balancer")
+	hold := cmd.Flags().Duration("hold-time", 3*time.Second, "how long the router waits for a silent balancer, without BFD")
+	interval := cmd.Flags().Duration("bfd", 100*time.Millisecond, "the `interval` of BFD, of which a balancer may miss 3; 0 turns BFD off")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		engines, err := parseEngines(*names)
@@ -37,6 +40,12 @@ It needs root, and for IPVS also iptables. It leaves the machine's own network a
 		if *hold < 3*time.Second || *hold > time.Minute || *hold%time.Second != 0 {
 			return usagef("--hold-time %s is not a whole number of seconds from 3s to 1m", *hold)
 		}
+		if guest.Inside() && !cmd.Flags().Changed("bfd") {
+			*interval = *hold / 4 // an emulated processor cannot keep the usual pace
+		}
+		if *interval != 0 && (*interval < bfd.MinInterval || 3**interval >= *hold) {
+			return usagef("--bfd %s is neither 0 nor from %s to less than a third of --hold-time", *interval, bfd.MinInterval)
+		}
 		program, err := os.Executable()
 		if err != nil {
 			return err
@@ -44,7 +53,7 @@ It needs root, and for IPVS also iptables. It leaves the machine's own network a
 		// A closed terminal or pipe must not end the process before it has cleaned up.
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP, syscall.SIGPIPE)
 		defer stop()
-		err = demo.Run(ctx, demo.Options{Program: program, Engines: engines, HoldTime: *hold, View: demoView(cmd.OutOrStdout(), *asJSON)})
+		err = demo.Run(ctx, demo.Options{Program: program, Engines: engines, HoldTime: *hold, BFD: *interval, View: demoView(cmd.OutOrStdout(), *asJSON)})
 		if errors.Is(err, demo.ErrBroken) {
 			return errReported
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/osrg/gobgp/v3/pkg/server"
 	"go4.org/netipx"
 
+	"fairlead/internal/bfd"
 	"fairlead/internal/wait"
 )
 
@@ -34,6 +35,7 @@ type embedded struct {
 	server    *server.BgpServer
 	log       *slog.Logger
 	installed map[netip.Prefix][]netip.Addr
+	bfd       bfd.Endpoint
 }
 
 func startEmbedded(r *Router) (*embedded, error) {
@@ -88,12 +90,47 @@ func (e *embedded) AddPeer(h *Host) error {
 	peer := &api.Peer{
 		Conf:      &api.PeerConf{NeighborAddress: h.IPv4.String(), PeerAsn: BalancerASN},
 		Transport: &api.Transport{PassiveMode: true},
-		Timers:    &api.Timers{Config: &api.TimersConfig{HoldTime: hold, KeepaliveInterval: hold / 3}},
+		Timers:    &api.Timers{Config: &api.TimersConfig{HoldTime: hold, KeepaliveInterval: hold / 3, IdleHoldTimeAfterReset: 1}},
 	}
 	for _, family := range families {
 		peer.AfiSafis = append(peer.AfiSafis, &api.AfiSafi{Config: &api.AfiSafiConfig{Family: family, Enabled: true}})
 	}
-	return e.server.AddPeer(context.Background(), &api.AddPeerRequest{Peer: peer})
+	if err := e.server.AddPeer(context.Background(), &api.AddPeerRequest{Peer: peer}); err != nil || e.router.lab.Options.BFD == 0 {
+		return err
+	}
+	return e.watch(h)
+}
+
+// watch runs BFD with a balancer, and ends its BGP session whenever that fails.
+func (e *embedded) watch(h *Host) error {
+	changed := make(chan struct{}, 1)
+	var session *bfd.Session
+	err := e.router.Do(func() (err error) {
+		session, err = e.bfd.Open(bfd.Config{Peer: h.IPv4, Timers: bfd.Timers{Interval: e.router.lab.Options.BFD, Multiplier: 3}, Changed: changed})
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("start BFD: %w", err)
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		var failures uint64
+		for range changed {
+			if now := session.Status().Failures; now > failures {
+				failures = now
+				if err := e.server.ResetPeer(context.Background(), &api.ResetPeerRequest{Address: h.IPv4.String(), Communication: "BFD is down"}); err != nil {
+					e.log.Error("drop a balancer", "error", err)
+				}
+			}
+		}
+	}()
+	e.router.lab.OnClose(func() {
+		session.Close(0)
+		close(changed)
+		<-done
+	})
+	return nil
 }
 
 func (e *embedded) follow(ctx context.Context, changed <-chan struct{}) {

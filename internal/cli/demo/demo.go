@@ -33,7 +33,9 @@ type Options struct {
 	Engines []site.Engine
 	// HoldTime is how long the router waits for a silent balancer.
 	HoldTime time.Duration
-	View     View
+	// BFD is the interval of BFD, by which the router notices sooner. With 0 there is none.
+	BFD  time.Duration
+	View View
 }
 
 // Result is what the demo measured.
@@ -46,6 +48,8 @@ type Result struct {
 	Engines []site.Engine `json:"engines"`
 	// FailoverSeconds is how long the router went on using the dead balancer.
 	FailoverSeconds float64 `json:"failover_seconds"`
+	// BFD says whether the router had BFD to notice that by.
+	BFD bool `json:"bfd"`
 	// PauseSeconds is the longest that a connection waited for an answer.
 	PauseSeconds float64 `json:"pause_seconds"`
 	// FirstFailure says why the first connection broke.
@@ -78,7 +82,7 @@ func Run(ctx context.Context, options Options) (err error) {
 		}
 	}()
 	l, err := lab.New(lab.Options{
-		Fairlead: options.Program, HoldTime: options.HoldTime,
+		Fairlead: options.Program, HoldTime: options.HoldTime, BFD: options.BFD,
 		AgentKeys: lab.Keys{"grace": "1s"}, ConductorKeys: lab.Keys{"agent_timeout": patience.String()},
 	})
 	if errors.Is(err, os.ErrPermission) {
@@ -205,7 +209,7 @@ func (d *demo) result(ctx context.Context, report lab.Report) (Result, error) {
 	longLived := len(report.Conns) + report.Renewed
 	result := Result{
 		Connections: longLived + report.Opened + report.Refused, LongLived: longLived, Broken: report.Broken + report.Refused,
-		FailoverSeconds: seconds(d.failover), PauseSeconds: seconds(report.LongestPause),
+		FailoverSeconds: seconds(d.failover), BFD: d.BFD > 0, PauseSeconds: seconds(report.LongestPause),
 	}
 	if report.FirstFailure != nil {
 		result.FirstFailure = report.FirstFailure.Error()

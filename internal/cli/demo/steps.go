@@ -12,6 +12,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/wait"
@@ -215,28 +216,60 @@ func (d *demo) add(ctx context.Context) error {
 func (d *demo) cut(ctx context.Context) error {
 	victim, traffic := d.balancers[0], d.traffic.Load()
 	d.View.Step(fmt.Sprintf("Kill balancer %s: cut its link, with no BGP goodbye", victim.Name))
-	carried := d.byBalancer(traffic.Report())[victim.Name]
+	if err := d.awaitBFD(ctx, victim); err != nil {
+		return err
+	}
+	before := traffic.Report()
+	carried := d.byBalancer(before)[victim.Name]
 	began := time.Now()
 	if err := victim.Crash(); err != nil {
 		return err
 	}
-	err := d.Await(ctx, func() error {
-		for _, vip := range vips {
-			if hops, err := d.Router.NextHops(vip); err != nil {
-				return err
-			} else if slices.Contains(hops, victim) {
-				return fmt.Errorf("the router still sends %s to %s", vip, victim.Name)
-			}
-		}
-		return nil
-	})
-	if err != nil {
+	if err := d.awaitDropped(ctx, victim); err != nil {
 		return err
 	}
 	d.failover = time.Since(began)
-	d.note("The router's %s hold timer expired after %.1f s.", d.HoldTime, d.failover.Seconds())
-	report := traffic.Check()
+	if d.BFD > 0 {
+		d.note("BFD, at %s × 3, made the router drop it after %.2f s. BGP's hold time is %s.", d.BFD, d.failover.Seconds(), d.HoldTime)
+	} else {
+		d.note("The router's %s hold timer expired after %.1f s.", d.HoldTime, d.failover.Seconds())
+	}
+	after := traffic.Check()
 	d.note("The %d connections on %s moved to %s. With TCP's back-off, the longest paused %.1f s.",
-		carried, victim.Name, names(d.balancers[1:]), report.LongestPause.Seconds())
+		carried, victim.Name, names(d.balancers[1:]), after.LongestPause.Seconds())
+	d.note("Meanwhile %d long-lived connections broke, %d new ones opened, and %d were refused.",
+		after.Broken-before.Broken, after.Opened-before.Opened, after.Refused-before.Refused)
+	return nil
+}
+
+func (d *demo) awaitBFD(ctx context.Context, balancer *lab.Host) error {
+	if d.BFD == 0 {
+		return nil
+	}
+	return d.Await(ctx, func() error {
+		r, err := balancer.Report(ctx)
+		if err == nil && (len(r.Peers) == 0 || r.Peers[0].BFD != report.BFDUp) {
+			return fmt.Errorf("BFD with %s is not up", balancer.Name)
+		}
+		return errors.Join(err, d.Ready(ctx))
+	})
+}
+
+// awaitDropped looks more often than Await, since the wait is measured.
+func (d *demo) awaitDropped(ctx context.Context, balancer *lab.Host) error {
+	for _, vip := range vips {
+		for {
+			hops, err := d.Router.NextHops(vip)
+			if err != nil {
+				return err
+			}
+			if !slices.Contains(hops, balancer) {
+				break
+			}
+			if !wait.Sleep(ctx, 10*time.Millisecond) {
+				return fmt.Errorf("the router still sends %s to %s: %w", vip, balancer.Name, context.Cause(ctx))
+			}
+		}
+	}
 	return nil
 }
