@@ -22,6 +22,9 @@ import (
 // no route under graceful restart: there is no session before the first Apply, and
 // each one begins with all the routes. Without BFD, that holds after SIGKILL too.
 //
+// When BFD loses a router on the link, the kernel's neighbour entries for it are
+// marked as failed, so that this host's own packets take another way.
+//
 // A Driver is safe for concurrent use.
 type Driver struct {
 	mu       sync.Mutex

@@ -42,11 +42,16 @@ func (d *detector) follow(router Peer, timers BFD, multihop bool) {
 	d.config = want
 
 	now := d.status()
+	if now.Failures > d.last.Failures {
+		d.log.Warn("BFD went down", "cause", now.Problem)
+	}
 	switch {
 	case now.State == bfd.Up && d.last.State != bfd.Up:
 		d.log.Info("BFD is up")
-	case now.Failures > d.last.Failures:
-		d.log.Warn("BFD went down", "cause", now.Problem)
+	case now.State != bfd.Up && now.Failures > d.last.Failures && !multihop:
+		if err := markUnreachable(router); err != nil {
+			d.log.Warn("the kernel may go on sending packets to the router", "cause", err)
+		}
 	}
 	d.last = now
 }

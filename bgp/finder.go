@@ -45,7 +45,20 @@ type finder struct {
 
 	mu    sync.Mutex
 	link  int
-	heard map[netip.Addr]time.Time
+	heard map[netip.Addr]answer
+}
+
+// answer is when a router was last heard, and when it last advertised itself.
+type answer struct{ heard, advertised time.Time }
+
+// routersAmong lists the addresses that have advertised themselves lately, or failing that all. A router with two
+// link-local addresses may advertise from one and answer pings from the other.
+func routersAmong(heard map[netip.Addr]answer) []netip.Addr {
+	all := slices.SortedFunc(maps.Keys(heard), netip.Addr.Compare)
+	if advertisers := slices.DeleteFunc(slices.Clone(all), func(a netip.Addr) bool { return time.Since(heard[a].advertised) > memory }); len(advertisers) > 0 {
+		return advertisers
+	}
+	return all
 }
 
 // find calls for the router, and returns the one that has answered lately. If none has, that is the known one, if any.
@@ -58,8 +71,8 @@ func (f *finder) find(known netip.Addr) (netip.Addr, error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	maps.DeleteFunc(f.heard, func(_ netip.Addr, at time.Time) bool { return time.Since(at) > memory })
-	switch routers := slices.SortedFunc(maps.Keys(f.heard), netip.Addr.Compare); {
+	maps.DeleteFunc(f.heard, func(_ netip.Addr, last answer) bool { return time.Since(last.heard) > memory })
+	switch routers := routersAmong(f.heard); {
 	case len(routers) == 1:
 		return routers[0], nil
 	case len(routers) > 1:
@@ -126,7 +139,7 @@ func (f *finder) open() error {
 	if err != nil {
 		return errors.Join(err, conn.Close())
 	}
-	f.conn, f.pingID, f.heard = conn, uint16(rand.Uint32()), map[netip.Addr]time.Time{}
+	f.conn, f.pingID, f.heard = conn, uint16(rand.Uint32()), map[netip.Addr]answer{}
 	go f.listen()
 	return nil
 }
@@ -140,7 +153,7 @@ func (f *finder) listen() {
 		}
 		if sender, ok := from.(*net.IPAddr); ok && err == nil && control != nil && fromRouter(buffer[:n], f.pingID) {
 			address, _ := netip.AddrFromSlice(sender.IP)
-			f.hear(address, control.IfIndex)
+			f.hear(address, control.IfIndex, ipv6.ICMPType(buffer[0]) == ipv6.ICMPTypeRouterAdvertisement)
 		}
 	}
 }
@@ -157,16 +170,20 @@ func fromRouter(message []byte, pingID uint16) bool {
 	return binary.BigEndian.Uint16(message[6:]) > 0
 }
 
-func (f *finder) hear(address netip.Addr, link int) {
+func (f *finder) hear(address netip.Addr, link int, advertises bool) {
 	const most = 16 // two are enough to refuse, and nothing on the link should make the map grow
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	address = address.WithZone(f.device)
-	_, known := f.heard[address]
+	last, known := f.heard[address]
 	if link != f.link || !linkLocal6(address) || !known && len(f.heard) >= most {
 		return
 	}
-	f.heard[address] = time.Now()
+	last.heard = time.Now()
+	if advertises {
+		last.advertised = last.heard
+	}
+	f.heard[address] = last
 	if !known {
 		wait.Wake(f.changed)
 	}

@@ -2,6 +2,7 @@ package bgp
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -48,6 +49,29 @@ func linkTowards(p Peer) (netlink.Link, error) {
 		return nil, unix.ENETUNREACH
 	}
 	return netlink.LinkByIndex(routes[0].LinkIndex)
+}
+
+// markUnreachable fails the kernel's neighbour entries for a router, under each of its addresses on the link. Routes with
+// another next hop turn to that at once, where the kernel's own probes would take ten seconds or more. The kernel asks for
+// the router again as soon as a packet needs it, so a false alarm costs nothing.
+func markUnreachable(router Peer) error {
+	link, err := linkTowards(router)
+	if err != nil {
+		return err
+	}
+	entries, err := rtnl.Dump(func() ([]netlink.Neigh, error) { return netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL) })
+	own := slices.IndexFunc(entries, func(n netlink.Neigh) bool { return rtnl.Addr(n.IP) == router.Address.WithZone("") })
+	if err != nil || own < 0 || len(entries[own].HardwareAddr) == 0 {
+		return err
+	}
+	const learnt = netlink.NUD_REACHABLE | netlink.NUD_STALE | netlink.NUD_DELAY | netlink.NUD_PROBE
+	for _, n := range entries {
+		// An entry with other flags is looked after by someone else.
+		if n.State&learnt != 0 && n.Flags&^netlink.NTF_ROUTER == 0 && n.FlagsExt == 0 && slices.Equal(n.HardwareAddr, entries[own].HardwareAddr) {
+			err = errors.Join(err, netlink.NeighSet(&netlink.Neigh{LinkIndex: n.LinkIndex, IP: n.IP, State: netlink.NUD_FAILED}))
+		}
+	}
+	return err
 }
 
 // isOwn reports whether an address is this host's. As a next hop, the unspecified one stands for the session's own.

@@ -74,9 +74,7 @@ func (s *testSite) timeUntil(event func(), done func() bool) time.Duration {
 // using it. The router's interface, which is a bridge, stays up. Then it waits for traffic to recover, and wakes the host.
 func (s *testSite) hang(h *lab.Host, traffic *lab.Traffic) time.Duration {
 	s.t.Helper()
-	took := s.timeUntil(func() { s.must(h.Signal(syscall.SIGSTOP), h.Cut()) }, func() bool {
-		return !slices.Contains(s.nextHops(lab.VIP4), h) && !slices.Contains(s.nextHops(lab.VIP6), h)
-	})
+	took := s.timeUntil(func() { s.must(h.Signal(syscall.SIGSTOP), h.Cut()) }, func() bool { return s.dropped(h) })
 	s.must(traffic.Check().Err(), h.Mend(), h.Signal(syscall.SIGCONT))
 	s.ready()
 	s.awaitBFD(h)

@@ -99,6 +99,22 @@ func (b *bird) Start(ctx context.Context) (err error) {
 	})
 }
 
+// RunBIRD runs a BIRD of its own on a host, for as long as the lab lasts.
+func RunBIRD(l *lab.Lab, h *lab.Host, config string) error {
+	b, ok := l.Router.Speaker.(*bird)
+	if !ok {
+		return errNoBIRD
+	}
+	name := h.Name + ".bird"
+	if err := l.WriteFile(name+".conf", config); err != nil {
+		return err
+	}
+	_, err := b.run(h.Namespace, name)
+	return err
+}
+
+var errNoBIRD = errors.New("the router does not run BIRD")
+
 const announcerConfig = `log stderr all;
 router id %[1]s;
 protocol device { }
@@ -111,7 +127,7 @@ protocol bgp { local as %[3]d; neighbor %[4]s as %[5]d; connect delay time 1; co
 func Announce(ctx context.Context, l *lab.Lab, h *lab.Host, vip netip.Addr) (*netns.Process, error) {
 	b, ok := l.Router.Speaker.(*bird)
 	if !ok {
-		return nil, errors.New("the router does not run BIRD")
+		return nil, errNoBIRD
 	}
 	name := h.Name + ".bird"
 	// Only a host's first announcement has to set it up.
