@@ -37,6 +37,8 @@ type bfdRouter struct {
 	awaitUp func(interval time.Duration)
 	// awaitParting waits until it has taken note that we are restarting.
 	awaitParting func()
+	// awaitGoodbye, if set, waits until it gives our Cease, and no failure of BFD, as the reason for each session's end.
+	awaitGoodbye func()
 }
 
 func birdWithBFD(r *router, peers []Peer) bfdRouter {
@@ -72,6 +74,7 @@ protocol bfd { interface "*" { interval 100 ms; multiplier 5; }; multihop { inte
 			awaitEach("show protocols all", "graceful restart active")
 			awaitEach("show bfd sessions", fmt.Sprintf(" %.3f ", onlyBFD.GracefulRestart.Seconds()))
 		},
+		awaitGoodbye: func() { awaitEach("show protocols", "Received: Peer de-configured") },
 	}
 }
 
@@ -155,4 +158,11 @@ func testBFD(t *testing.T, run func(*router, []Peer) bfdRouter) {
 	labtest.Must(t, testlab.Unmute(t.Context(), r.Namespace, "eth0"), testlab.Unmute(t.Context(), here, r.device))
 	awaitBFD(t, d)
 	r.awaitRoutes(via(vip4, r.ours4), via(vip6, r.ours6))
+
+	// After a failure, BIRD would by default shut the host out for a minute.
+	labtest.Must(t, d.Close())
+	r.awaitRoutes()
+	if far.awaitGoodbye != nil {
+		far.awaitGoodbye()
+	}
 }

@@ -96,7 +96,7 @@ func explain(msg string, fields gobgplog.Fields) string {
 	case "received notification":
 		code, _ := fields["Code"].(uint8)
 		subcode, _ := fields["Subcode"].(uint8)
-		return explainNotification(code, subcode)
+		return "the router ended the session: " + packet.NewNotificationErrorCode(code, subcode).String()
 	case "sent notification":
 		if err, ok := fields["Data"].(error); ok {
 			return fmt.Sprintf("we refused the router: %v", err)
@@ -107,13 +107,6 @@ func explain(msg string, fields gobgplog.Fields) string {
 	default:
 		return ""
 	}
-}
-
-func explainNotification(code, subcode uint8) string {
-	if code == packet.BGP_ERROR_OPEN_MESSAGE_ERROR && subcode == packet.BGP_ERROR_SUB_UNACCEPTABLE_HOLD_TIME {
-		return "the router refuses our hold time; raise it to the router's minimum"
-	}
-	return "the router ended the session: " + packet.NewNotificationErrorCode(code, subcode).String()
 }
 
 func explainDial(err error) string {

@@ -256,7 +256,7 @@ func (s *session) observe(ctx context.Context) {
 	case s.seen.state == Established:
 		s.failure = cmp.Or(told, "the connection to the router was lost")
 	case now.spent && !s.seen.spent:
-		s.failure = cmp.Or(told, "the router hung up during the handshake; check that it expects this host's address and AS number")
+		s.failure = cmp.Or(told, "the router hung up during the handshake; check that it expects this host's address and AS number, and takes its hold time")
 	case told != "":
 		s.failure = told
 	}
@@ -290,17 +290,23 @@ func (s *session) stop(ctx context.Context, quietly bool) error {
 	if s.finder != nil {
 		s.finder.close()
 	}
-	if !quietly {
-		s.detector.close(0)
-		s.speaker.stop(ctx)
-		return nil
-	}
 	var err error
 	if now := s.speaker.observe(ctx); now.state == Established {
-		err = hangUp(now.local, s.speaker.peer.remote())
+		err = withSocket(now.local, s.speaker.peer.remote(), func(fd int) {
+			if quietly {
+				hangUp(fd)
+			} else {
+				_ = s.speaker.disconnect(ctx) // if this sends no Cease, stop does
+			}
+			awaitClose(fd)
+		})
 	}
 	s.speaker.stop(ctx)
-	// FRR 8.4 takes even AdminDown for a failure, unless it knows of the restart by then.
-	s.detector.close(s.config.GracefulRestart)
+	// BFD goes last. While their session is up, BIRD 2.0 and FRR 8.4 take even AdminDown for a failure.
+	var restart time.Duration
+	if quietly {
+		restart = s.config.GracefulRestart
+	}
+	s.detector.close(restart)
 	return err
 }

@@ -15,21 +15,21 @@ import (
 // fullTTL is what TTL security sends with.
 const fullTTL = 255
 
-// hangUp ends this process's TCP connection between two addresses as the death
-// of the process would, and waits a second at most for the router to close its end.
-// Every way that GoBGP has of ending a session sends a Cease, on which the router
-// drops our routes.
-func hangUp(local netip.Addr, remote netip.AddrPort) error {
-	return withSocket(local, remote, func(fd int) {
-		// Data that came after a shutdown for reading would reset the connection, and hide the router's answer.
-		_ = unix.Shutdown(fd, unix.SHUT_WR) // it fails only if the connection is over already
-		for deadline := time.Now().Add(time.Second); time.Now().Before(deadline); {
-			watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
-			if _, err := unix.Poll(watch, int(time.Until(deadline).Milliseconds())); !errors.Is(err, unix.EINTR) {
-				return
-			}
+// hangUp ends a connection as the death of the process would. Every way that GoBGP
+// has of ending a session sends a Cease, on which the router drops our routes.
+func hangUp(fd int) {
+	// Data that came after a shutdown for reading would reset the connection, and hide the router's answer.
+	_ = unix.Shutdown(fd, unix.SHUT_WR) // it fails only if the connection is over already
+}
+
+// awaitClose waits a second at most for the router to close its end of a connection.
+func awaitClose(fd int) {
+	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline); {
+		watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
+		if _, err := unix.Poll(watch, max(0, int(time.Until(deadline).Milliseconds()))); !errors.Is(err, unix.EINTR) {
+			return
 		}
-	})
+	}
 }
 
 // raiseTTLIfIgnored gives a connection a full TTL if the router took it and has acknowledged next to nothing since, and

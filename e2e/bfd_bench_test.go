@@ -111,11 +111,11 @@ func measureKill(b *testing.B, router string) {
 	})
 }
 
-// measureSaturation counts the times that BFD fails while eight busy loops compete for each processor.
+// measureSaturation counts the times that BFD fails while two busy loops compete for each processor.
 func measureSaturation(b *testing.B, router string) {
 	s, balancers := newBFDSite(b, router, fastBFD)
 	traffic, routes := s.traffic(failoverLoad), s.watchRoutes()
-	for range 8 * runtime.NumCPU() {
+	for range 2 * runtime.NumCPU() {
 		loop, err := balancers[0].Namespace.Start(exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done"))
 		s.must(err)
 		defer loop.Kill()

@@ -27,6 +27,11 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "The BGP session with {{ $labels.peer }} is down."}
+      - alert: FairleadBFDDown
+        expr: fairlead_bfd_session_up == 0 and fairlead_bgp_session_up == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "BFD with {{ $labels.peer }} is down, so that router would be slow to drop a dead balancer."}
       - alert: FairleadAgentSilent
         expr: fairlead_site_agent_silent == 1
         for: 5m

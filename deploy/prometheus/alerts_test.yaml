@@ -8,6 +8,8 @@ tests:
       - {series: 'fairlead_service_overwhelmed{service="web"}', values: 0x4 1x200}
       - {series: 'fairlead_service_forwarded{service="web"}', values: 1x4 0x200}
       - {series: 'fairlead_bgp_session_up{peer="198.51.100.1"}', values: 1x4 0x200}
+      - {series: 'fairlead_bgp_session_up{peer="eth1"}', values: 1x204}
+      - {series: 'fairlead_bfd_session_up{peer="eth1"}', values: 1x4 0x200}
       - {series: 'fairlead_site_agent_silent{agent="lb1"}', values: 0x4 1x200}
       - {series: 'fairlead_agent_in_touch', values: 1x4 0x200}
       - {series: 'fairlead_agent_diverged', values: 0x4 1x200}
@@ -44,6 +46,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, peer: "198.51.100.1"}
             exp_annotations: {summary: "The BGP session with 198.51.100.1 is down."}
+      - {alertname: FairleadBFDDown, eval_time: 3m}
+      - alertname: FairleadBFDDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, peer: "eth1"}
+            exp_annotations: {summary: "BFD with eth1 is down, so that router would be slow to drop a dead balancer."}
       - {alertname: FairleadAgentSilent, eval_time: 9m}
       - alertname: FairleadAgentSilent
         eval_time: 12m

@@ -11,6 +11,7 @@ bgp:
   router_id: 198.51.100.2
   communities: ["65000:100"]
   hold_time: 9s
+  bfd: {interval: 100ms, multiplier: 3}
   peers:
     - address: 198.51.100.1
       asn: 65000

@@ -19,6 +19,9 @@ import (
 // parallelDials is small because a dial holds a thread.
 const parallelDials = 16
 
+// mostShort keeps a client that is starved of processor time from drowning in its own threads.
+const mostShort = 128
+
 // Load describes TCP traffic to the EchoPort of a service.
 type Load struct {
 	// VIPs are used in turn. The default is VIP4 and VIP6.
@@ -32,7 +35,7 @@ type Load struct {
 	// NewEvery, if set, is the pause between short connections, which go on
 	// opening one after the other.
 	NewEvery time.Duration
-	// NewPerSecond, if set, opens short connections at this rate, however long earlier ones take.
+	// NewPerSecond, if set, opens short connections at this rate, while fewer than mostShort are under way.
 	NewPerSecond int
 	// Timeout is the silence after which a connection counts as broken or
 	// refused. The default of 60 s allows for a busy machine.
@@ -192,9 +195,12 @@ func (t *Traffic) exchangeInTurn(s *stream) {
 
 func (t *Traffic) openAtRate() {
 	interval := time.Second / time.Duration(t.load.NewPerSecond)
+	var short errgroup.Group
+	short.SetLimit(mostShort)
 	for next := time.Now(); wait.Sleep(t.finishing, time.Until(next)); next = next.Add(interval) {
-		t.workers.Go(t.openShort)
+		short.TryGo(func() error { t.openShort(); return nil })
 	}
+	_ = short.Wait() // failures are counted
 }
 
 func (t *Traffic) openShort() {
