@@ -9,12 +9,14 @@ import (
 	"fairlead/internal/bfd"
 )
 
-// detector keeps a peer's BFD session. That runs whether or not BGP is up, since some routers wait for it first.
+// detector keeps a peer's BFD session.
+//
+// That stays quiet for a while unless BGP is up, because FRR 8.4 makes its own end anew when BGP first comes up, and takes
+// that for a failure. It does not wait for good, because some routers take no BGP session until BFD is up.
 type detector struct {
 	endpoint *bfd.Endpoint
 	log      *slog.Logger
 	changed  chan<- struct{}
-	resume   bool
 
 	// session is nil where BFD is off, the router is not found yet, or err says why.
 	session *bfd.Session
@@ -24,9 +26,9 @@ type detector struct {
 }
 
 // follow makes the session one with this router and these timers.
-func (d *detector) follow(router Peer, timers BFD, multihop bool) {
+func (d *detector) follow(router Peer, timers BFD, multihop, established bool) {
 	want := bfd.Config{
-		Peer: router.Address, Source: router.source(), Multihop: multihop, Timers: bfd.Timers(timers), Resume: d.resume, Changed: d.changed,
+		Peer: router.Address, Source: router.source(), Multihop: multihop, Timers: bfd.Timers(timers), Quiet: true, Changed: d.changed,
 	}
 	wanted := timers != BFD{} && want.Peer.IsValid()
 	if !wanted || want.Peer != d.config.Peer || want.Multihop != d.config.Multihop {
@@ -40,6 +42,9 @@ func (d *detector) follow(router Peer, timers BFD, multihop bool) {
 		d.session.Retime(want.Timers)
 	}
 	d.config = want
+	if d.session != nil && established {
+		d.session.Answer()
+	}
 
 	now := d.status()
 	if now.Failures > d.last.Failures {

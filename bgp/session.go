@@ -66,7 +66,7 @@ func startSession(ctx context.Context, config Config, endpoint *bfd.Endpoint, pe
 	log, changed := config.Logger.With("peer", peer.name()), make(chan struct{}, 1)
 	s := &session{
 		config: config, log: log, journal: &journal{log: log, changed: changed}, cancel: cancel, done: make(chan struct{}), changed: changed,
-		detector: detector{endpoint: endpoint, log: log, changed: changed, resume: config.GracefulRestart > 0},
+		detector: detector{endpoint: endpoint, log: log, changed: changed},
 		sent:     map[netip.Prefix]announcement{}, seen: observation{state: Connecting}, since: time.Now(),
 		// Routes that a router has kept must be loaded before it can say whether it takes their next hops.
 		offer: offer{asn: peer.ASN, extended: config.GracefulRestart > 0},
@@ -186,7 +186,7 @@ func (s *session) tend(ctx context.Context) {
 	if err := s.keepConnected(ctx); err != nil {
 		s.failure = err.Error()
 	}
-	s.detector.follow(s.speaker.peer, s.peer.BFD, s.multihop())
+	s.detector.follow(s.speaker.peer, s.peer.BFD, s.multihop(), s.seen.state == Established)
 	if problem := s.problem(); problem != s.logged {
 		s.logged = problem
 		if problem != "" {

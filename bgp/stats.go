@@ -14,7 +14,7 @@ const (
 	// manyRoutes is how many routes a router may send before that counts as a problem.
 	manyRoutes = 1000
 	// bfdPatience is how long BFD may take to come up once the BGP session has.
-	bfdPatience = 6 * time.Second
+	bfdPatience = 5 * time.Second
 )
 
 func (s *session) problem() string {

@@ -95,6 +95,9 @@ func TestBFDKeepsAnUpgradedBalancerAndDropsAHungOne(t *testing.T) {
 	t.Parallel()
 	eachRouter(t, func(t *testing.T, router string) {
 		s, balancers := newBFDSite(t, router, calmBFD)
+		if peer := s.report(balancers[1]).Peers[0]; peer.BFDFailures > 0 {
+			t.Errorf("BFD has failed while the session came up: %+v", peer)
+		}
 		traffic := s.traffic(lab.Load{Busy: 20, Interval: 250 * time.Millisecond, NewPerSecond: 10})
 		routes, stream := s.watchRoutes(), s.packetStream()
 		s.restartSlowly(balancers[0])

@@ -47,8 +47,9 @@ type Config struct {
 	Source   netip.Addr
 	Multihop bool
 	Timers   Timers
-	// Resume takes over a session that an earlier process left up; see Session.Close.
-	Resume bool
+	// Quiet keeps the session from sending until it hears of one that an earlier process left up, which it then resumes;
+	// until the peer speaks after Session.Answer; or for ten seconds. A first packet would end that earlier session.
+	Quiet bool
 	// Changed, if set, is sent to without blocking when the session's state changes.
 	Changed chan<- struct{}
 }
@@ -108,7 +109,7 @@ func (e *Endpoint) Open(config Config) (*Session, error) {
 	}
 	s := &Session{
 		endpoint: e, listener: kind, peer: peer, sender: sender, changed: config.Changed, closed: make(chan struct{}),
-		machine: newMachine(config.Timers, 1+rand.Uint32N(math.MaxUint32), config.Resume, time.Now()),
+		machine: newMachine(config.Timers, 1+rand.Uint32N(math.MaxUint32), config.Quiet, time.Now()),
 	}
 	if err := e.add(s); err != nil {
 		s.release()
@@ -140,11 +141,14 @@ func (s *Session) change(f func(*machine)) {
 	}
 }
 
+// Answer lets a quiet session answer the peer's next packet, whatever that says.
+func (s *Session) Answer() { s.change(func(m *machine) { m.willing = true }) }
+
 // Retime changes the timers, which must pass their Check, without disturbing the session.
 func (s *Session) Retime(timers Timers) { s.change(func(m *machine) { m.retime(timers) }) }
 
 // Close ends the session, tells the peer that this is no failure, and waits a second at most for its answer. If another
-// process is to take over, restart is how long that may take, and that process should set Config.Resume.
+// process is to take over, restart is how long that may take, and that process should set Config.Quiet.
 func (s *Session) Close(restart time.Duration) {
 	s.change(func(m *machine) { m.leave(restart, time.Now()) })
 	<-s.closed

@@ -5,8 +5,8 @@ import "time"
 const (
 	// slowInterval is the least time between the packets of a session that is not up.
 	slowInterval = time.Second
-	// resumeTime is how long a session waits to hear of an earlier process's, before it speaks for itself.
-	resumeTime = 5 * time.Second
+	// quietTime is the least time that a quiet session waits before it speaks for itself.
+	quietTime = 10 * time.Second
 	// goodbyeTime is how long a session that ends waits for the peer to acknowledge that.
 	goodbyeTime = time.Second
 )
@@ -34,17 +34,18 @@ type machine struct {
 	// urgent asks for a packet at once, and owesFinal for the answer to a poll.
 	urgent, owesFinal bool
 
-	// resumeUntil is set while nothing is sent, since a Down would end a session that an earlier process left up.
-	resumeUntil time.Time
+	// quietUntil is set while nothing is sent; see Config.Quiet. If willing, any packet of the peer's ends that.
+	quietUntil time.Time
+	willing    bool
 	// leaveBy is set once the session is ending.
 	leaveBy time.Time
 }
 
-func newMachine(timers Timers, discriminator uint32, resume bool, now time.Time) *machine {
+func newMachine(timers Timers, discriminator uint32, quiet bool, now time.Time) *machine {
 	m := &machine{timers: timers, discriminator: discriminator, remote: packet{state: Down, rx: time.Microsecond}}
 	m.enter(Down, noDiagnostic)
-	if resume {
-		m.resumeUntil = now.Add(resumeTime)
+	if quiet {
+		m.quietUntil = now.Add(max(quietTime, 2*timers.Interval))
 	}
 	return m
 }
@@ -75,12 +76,14 @@ func (m *machine) propose(tx, rx time.Duration) {
 
 // receive takes a packet that came from the peer's address, or that has our discriminator.
 func (m *machine) receive(p packet, now time.Time) {
-	if !m.resumeUntil.IsZero() {
-		m.resumeUntil = time.Time{}
+	if !m.quietUntil.IsZero() {
 		if p.state == Up {
 			m.discriminator = p.yours
 			m.enter(Up, noDiagnostic)
+		} else if !m.willing {
+			return
 		}
+		m.quietUntil = time.Time{}
 	}
 	if p.yours != 0 && p.yours != m.discriminator {
 		return
@@ -129,10 +132,10 @@ func reached(deadline, now time.Time) bool { return !deadline.IsZero() && !now.B
 
 // step acts on the time, and returns a packet if one is due. Call it until none is. Chance is from 0 to 1.
 func (m *machine) step(now time.Time, chance float64) (packet, bool) {
-	if !m.resumeUntil.IsZero() && now.Before(m.resumeUntil) {
+	if !m.quietUntil.IsZero() && now.Before(m.quietUntil) {
 		return packet{}, false
 	}
-	m.resumeUntil = time.Time{}
+	m.quietUntil = time.Time{}
 	if reached(m.expiry(), now) {
 		m.expire(now)
 	}
@@ -165,8 +168,8 @@ func (m *machine) expire(now time.Time) {
 
 // wake is when step next has work, or zero if only a packet can give it some.
 func (m *machine) wake() time.Time {
-	if !m.resumeUntil.IsZero() {
-		return m.resumeUntil
+	if !m.quietUntil.IsZero() {
+		return m.quietUntil
 	}
 	return earliest(m.expiry(), m.nextPeriodic(), m.leaveBy)
 }
@@ -190,12 +193,12 @@ func earliest(times ...time.Time) (first time.Time) {
 func (m *machine) leave(restart time.Duration, now time.Time) {
 	m.leaveBy = now.Add(goodbyeTime)
 	switch {
-	case restart > 0 && !m.resumeUntil.IsZero():
+	case restart > 0 && !m.quietUntil.IsZero():
 		m.leaveBy = now // an earlier process's session may still be up, and is left as it is
 	case restart > 0 && m.state == Up && m.remote.echoRx == 0:
 		m.propose(max(m.tx, restart/time.Duration(m.timers.Multiplier)), m.rx)
 	default:
-		m.resumeUntil = time.Time{}
+		m.quietUntil = time.Time{}
 		m.enter(AdminDown, turnedOff)
 	}
 }

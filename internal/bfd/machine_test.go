@@ -162,6 +162,9 @@ func TestSessionOutlastsARestartAndNoMore(t *testing.T) {
 	}
 	l.host = newMachine(quick, 5, true, l.now)
 	l.run(2 * time.Second)
+	l.want(Down, Down)
+	l.host.willing = true
+	l.run(2 * time.Second)
 	l.want(Up, Up)
 }
 
