@@ -7,7 +7,7 @@ ARCHS ?= amd64 arm64
 
 # Debian packages, conda-forge packages as NAME or NAME=VERSION, and Go programs as PATH@VERSION, by use.
 DEMO_DEBIAN = iproute2 iptables ethtool kmod
-GUEST_DEBIAN = qemu-system-x86 busybox-static kmod xz-utils
+GUEST_DEBIAN = qemu-system-x86 busybox-static kmod xz-utils zstd
 TEST_CONDA = consul=1.7.3 etcd=3.4.16 kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
 TEST_DEBIAN = $(DEMO_DEBIAN) $(GUEST_DEBIAN) bird2 chromium conntrack curl frr git ipvsadm keepalived nftables procps prometheus systemd tcpdump
 TEST_MODULES = gotest.tools/gotestsum@v1.13.0

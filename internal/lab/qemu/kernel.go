@@ -71,6 +71,10 @@ func Fetch(ctx context.Context, series string, progress io.Writer) (*Kernel, err
 	if err != nil {
 		return nil, fmt.Errorf("fetch guest kernel %s: %w", series, err)
 	}
+	err = k.once(k.path("vmlinux"), func(_, out string) error { return decompressKernel(ctx, k.path("root/vmlinuz"), out) })
+	if err != nil {
+		return nil, fmt.Errorf("decompress the guest's kernel: %w", err)
+	}
 	err = k.once(k.initramfs(), func(work, out string) error { return k.buildInitramfs(ctx, work, out) })
 	if err != nil {
 		return nil, fmt.Errorf("build the guest's initramfs: %w", err)

@@ -63,6 +63,20 @@ func TestUnknownKernelIsRefusedWithTheChoices(t *testing.T) {
 	}
 }
 
+func TestPayloadIsFoundByTheBootHeader(t *testing.T) {
+	image := make([]byte, 3*512)
+	image[0x1f1], image[0x248], image[0x24c] = 2, 3, 10
+	image = append(image, "...kernelSIZE..."...)
+	if got, err := payload(image); err != nil || string(got) != "kernel" {
+		t.Errorf("got %q, %v", got, err)
+	}
+	for _, size := range []int{0, 600, len(image) - 4} {
+		if got, err := payload(image[:size]); err == nil {
+			t.Errorf("the first %d bytes gave %q, want an error", size, got)
+		}
+	}
+}
+
 func TestClockRateComesFromAnX86Host(t *testing.T) {
 	for cpuinfo, want := range map[string]string{
 		"cpu MHz\t\t: 800.000\nbogomips\t: 5192.19\n": " tsc_early_khz=2596095",

@@ -179,20 +179,28 @@ func (k *Kernel) qemuArgs(accel Accelerator, job, console string, terminal bool)
 	if terminal {
 		port = "virtconsole"
 	}
-	cpu, options := "host", kernelOptions
+	cpu, processors, options := "host", runtime.NumCPU(), kernelOptions
 	if accel == TCG {
 		// No AVX, which QEMU has to emulate in software.
 		cpu = "qemu64,+rdrand,+popcnt,+ssse3,+sse4.1,+sse4.2"
 		cpus, _ := os.ReadFile("/proc/cpuinfo") // without it the guest calibrates
 		options += clockOption(string(cpus))
+		// An emulated processor spins while it waits for another that the host is not running, so a guest takes only
+		// its half of the machine. With a single one, QEMU also leaves out locks and barriers.
+		processors = max(1, processors/2)
+		// Each Go program has a thread that sleeps 20 µs at a time, which is less than an emulated context switch
+		// takes. Without high-resolution timers it sleeps until the next tick.
+		options += " highres=off"
 	}
 	return []string{
-		"-accel", string(accel), "-cpu", cpu, "-smp", strconv.Itoa(min(runtime.NumCPU(), 4)), "-m", "3G",
+		"-accel", string(accel), "-cpu", cpu, "-smp", strconv.Itoa(min(processors, 4)), "-m", "3G",
 		"-nodefaults", "-no-user-config", "-display", "none", "-nic", "none", "-no-reboot",
-		"-kernel", k.path("root/vmlinuz"), "-initrd", k.initramfs(),
+		"-kernel", k.path("vmlinux"), "-initrd", k.initramfs(),
 		"-append", options + ` job="` + job + `"`,
 		"-serial", "file:" + console,
 		"-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
-		"-chardev", "stdio,id=port,signal=off", "-device", "virtio-serial-pci", "-device", port + ",chardev=port",
+		// QEMU's main loop polls two descriptors for every possible port, and the default is 31 ports.
+		"-device", "virtio-serial-pci,max_ports=2",
+		"-chardev", "stdio,id=port,signal=off", "-device", port + ",chardev=port",
 	}
 }
