@@ -34,18 +34,20 @@ func TestEachFunctionRunsWhereItBelongs(t *testing.T) {
 	pkgs := []pkg{
 		{"p", strings.Fields("TestMain TestA TestGuestB FuzzC Example BenchmarkD BenchmarkGuestE")},
 		{"q", []string{"TestReleaseF"}},
+		{"r", []string{"TestGuestH"}},
 		{"untested", nil},
 		{endToEndPackage, []string{"TestGuestG"}},
 	}
+	inGuest := []string{"guest fairlead/e2e -run=^(TestGuestG)$", "guest p -run=^(TestGuestB)$", "guest r -run=^(TestGuestH)$"}
 	for _, c := range []struct {
 		kind kind
 		opts options
 		want []string
 	}{
-		{tests, options{match: "."}, []string{"host p q -run=^(TestA|FuzzC|Example|TestReleaseF)$", "guest p -run=^(TestGuestB)$", "guest fairlead/e2e -run=^(TestGuestG)$"}},
+		{tests, options{match: "."}, append([]string{"host p q -run=^(TestA|FuzzC|Example|TestReleaseF)$"}, inGuest...)},
 		{tests, options{match: "A$|F$", noRelease: true}, []string{"host p -run=^(TestA)$"}},
 		{tests, options{match: "A$/ipv6"}, []string{"host p -run=^(TestA)$/ipv6"}},
-		{guestTests, options{match: "."}, []string{"guest p -run=^(TestGuestB)$", "guest fairlead/e2e -run=^(TestGuestG)$"}},
+		{guestTests, options{match: "."}, inGuest},
 		{benchmarks, options{match: "."}, []string{"host p -bench=^(BenchmarkD)$", "guest p -bench=^(BenchmarkGuestE)$"}},
 		{guestTests, options{match: "TestA"}, nil},
 		{tests, options{match: "("}, nil},

@@ -36,11 +36,16 @@ type pkg struct {
 
 // job is one run of go test, on the host or in the guest.
 type job struct {
-	inGuest bool
-	// endToEnd marks the guest's job for package e2e, which takes as long as all the others there.
-	endToEnd            bool
+	inGuest             bool
 	packages, functions []string
 	cmd                 *exec.Cmd
+}
+
+func (j *job) add(path, function string) {
+	if !slices.Contains(j.packages, path) {
+		j.packages = append(j.packages, path)
+	}
+	j.functions = append(j.functions, function)
 }
 
 // listPackages reads the source, because go test -list would link every package's tests.
@@ -73,31 +78,35 @@ func listPackages(ctx context.Context, patterns []string) ([]pkg, error) {
 	return pkgs, nil
 }
 
-// plan returns the host's job and the guest's two, less any that has nothing to run.
+// plan returns one job for the host, and then one for each package with something to run in the guest. The first of
+// those is e2e, which takes the longest.
 func plan(pkgs []pkg, k kind, opts options) ([]job, error) {
 	top, _, _ := strings.Cut(opts.match, "/")
 	wanted, err := regexp.Compile(top)
 	if err != nil {
 		return nil, fmt.Errorf("RUN: %w", err)
 	}
-	var jobs []job
-	for _, j := range []job{{}, {inGuest: true}, {inGuest: true, endToEnd: true}} {
-		for _, p := range pkgs {
-			if j.inGuest && j.endToEnd != (p.path == endToEndPackage) {
+	var host job
+	var guests []job
+	for _, p := range pkgs {
+		guest := job{inGuest: true}
+		for _, name := range p.functions {
+			if !k.includes(name) || !wanted.MatchString(name) || (opts.noRelease && needsRelease(name)) {
 				continue
 			}
-			names := slices.DeleteFunc(slices.Clone(p.functions), func(name string) bool {
-				return !k.includes(name) || needsGuest(name) != j.inGuest || !wanted.MatchString(name) || (opts.noRelease && needsRelease(name))
-			})
-			if len(names) > 0 {
-				j.packages = append(j.packages, p.path)
-				j.functions = append(j.functions, names...)
+			if needsGuest(name) {
+				guest.add(p.path, name)
+			} else {
+				host.add(p.path, name)
 			}
 		}
-		if len(j.packages) > 0 {
-			jobs = append(jobs, j)
+		if p.path == endToEndPackage {
+			guests = slices.Insert(guests, 0, guest)
+		} else {
+			guests = append(guests, guest)
 		}
 	}
+	jobs := slices.DeleteFunc(append([]job{host}, guests...), func(j job) bool { return len(j.functions) == 0 })
 	if len(jobs) == 0 {
 		return nil, fmt.Errorf("nothing to run: check PKG and RUN (%q)", opts.match)
 	}

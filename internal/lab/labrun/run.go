@@ -71,7 +71,7 @@ func buildPrograms(ctx context.Context, dir string, jobs []job) error {
 func (j job) command(ctx context.Context, opts options, k kind) (*exec.Cmd, error) {
 	// Linking is quicker without debug information, and panics still show their lines.
 	args := append([]string{"test", "-count=1", "-vet=off", "-ldflags=-s", "-timeout=" + opts.timeout.String()}, j.flags(k, opts.match)...)
-	if j.inGuest || k == benchmarks {
+	if k == benchmarks {
 		args = append(args, "-p=1")
 	}
 	if j.inGuest {
@@ -106,8 +106,7 @@ func runInTurn(jobs []job, output io.Writer) (failed error) {
 	return failed
 }
 
-// runTests runs two jobs at a time, one for each core, and prints their events as one stream. The last starts when
-// either of the others ends.
+// runTests runs two jobs at a time, one for each core, and prints their events as one stream.
 func runTests(jobs []job) error {
 	var group errgroup.Group
 	group.SetLimit(2)
