@@ -64,11 +64,16 @@ func revealing(rule Rule, seed uint64) Churn {
 	return run
 }
 
+// firstSeed is where the search starts for the rules whose absence few seeds show. A stale entry only costs time.
+var firstSeed = map[Rule]uint64{Prepare: 13, AskBalancers: 28, Wavering: 117}
+
 func TestEachSafetyRuleIsNeeded(t *testing.T) {
 	for _, rule := range Rules {
 		t.Run(string(rule), func(t *testing.T) {
 			t.Parallel()
-			for seed := range uint64(300) {
+			const seeds = 300
+			for i := range uint64(seeds) {
+				seed := (firstSeed[rule] + i) % seeds
 				run := revealing(rule, seed)
 				sound := run
 				run.Without = rule
