@@ -44,7 +44,12 @@ func newChurn(s *testSite, seed uint64, base lab.Service, buckets int) *churn {
 	c.bounce = c.restart
 	c.start(c.service())
 	c.old = s.fillBuckets(buckets)
-	c.traffic = s.traffic(lab.Load{Busy: 10, Interval: 500 * time.Millisecond, NewEvery: 50 * time.Millisecond})
+	load := lab.Load{Busy: 10, Interval: 500 * time.Millisecond, NewEvery: 50 * time.Millisecond}
+	if guest.Inside() {
+		// More would starve the daemons of an emulated processor.
+		load.Interval, load.NewEvery = 2*time.Second, 500*time.Millisecond
+	}
+	c.traffic = s.traffic(load)
 	return c
 }
 

@@ -196,7 +196,8 @@ func (s stockSite) onlyBalancers() {
 func (s stockSite) agree() {
 	var sources []uint16
 	var flows strings.Builder
-	for port := uint16(20000); port < 30000; port++ {
+	for i := range labtest.Repeats(2000, 10_000) {
+		port := uint16(20000 + i)
 		sources = append(sources, port)
 		fmt.Fprintln(&flows, site.Flow{Client: netip.AddrPortFrom(s.Client.IPv4, port), VIP: netip.AddrPortFrom(lab.VIP4, 53), Protocol: site.UDP})
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/cilium/ebpf/link"
 
 	"fairlead/internal/lab"
+	"fairlead/internal/lab/labtest"
 	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -178,7 +179,7 @@ func TestGracefulRestartsLoseNoPacketAndADrainWithdrawsAtOnce(t *testing.T) {
 	routes, stream := s.watchRoutes(), s.packetStream()
 	traffic := s.traffic(lab.Load{Busy: 10})
 
-	for round := range 20 {
+	for round := range labtest.Repeats(6, 20) {
 		// An upgrade is a clean stop, and a new process that puts its own programs in place of the running ones.
 		for _, h := range []*lab.Host{balancers[0], backends[0]} {
 			if round%2 == 0 {

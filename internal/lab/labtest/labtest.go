@@ -19,6 +19,14 @@ import (
 // long enough for an emulated kernel on a busy machine.
 const Patience = 90 * time.Second
 
+// Repeats returns how often a test should repeat itself: the usual number, or the full one under `make test FULL=1`.
+func Repeats(usual, full int) int {
+	if os.Getenv("FAIRLEAD_FULL") == "1" {
+		return full
+	}
+	return usual
+}
+
 // NeedRoot skips the test unless it runs as root.
 func NeedRoot(tb testing.TB) {
 	tb.Helper()

@@ -41,7 +41,7 @@ func TestGuestKernelAgreesWithTheTableWhateverItsHistory(t *testing.T) {
 	newcomer.apply(t, final)
 
 	random := rand.NewChaCha8([32]byte{})
-	clients := randomClients(random, 10_000)
+	clients := randomClients(random, labtest.Repeats(2000, 10_000))
 	for _, lb := range []*balancer{veteran, newcomer} {
 		r.checkChoices(t, lb, final, clients)
 	}
