@@ -186,10 +186,17 @@ func (s stockSite) onlyBalancers() {
 	defer outsider.Close()
 	defer balancer.Close()
 	s.must(sendRaw(outsider, a.IPv4, fou("outsider")), sendRaw(bare, a.IPv4, wrapped("bare")), sendRaw(balancer, a.IPv4, fou("balancer")))
-	payload := make([]byte, 16)
-	n, _, err := server.ReadFrom(payload)
-	if s.must(err); string(payload[:n]) != "balancer" {
-		s.t.Errorf("the backend unwrapped the packet %q", payload[:n])
+	for payload := make([]byte, 16); ; {
+		n, from, err := server.ReadFrom(payload)
+		s.must(err)
+		// The probes of the tunnel's health check come to this port too.
+		if from.String() != netip.AddrPortFrom(s.Client.IPv4, 4000).String() {
+			continue
+		}
+		if string(payload[:n]) != "balancer" {
+			s.t.Errorf("the backend unwrapped the packet %q", payload[:n])
+		}
+		return
 	}
 }
 
