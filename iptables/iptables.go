@@ -153,22 +153,37 @@ func (d *Driver) Stats(ctx context.Context) (Stats, error) {
 	if err := d.open(ctx); err != nil {
 		return Stats{}, err
 	}
-	stats := Stats{Flavor: d.flavor}
-	for i, s := range d.active {
-		stats.Writes += s.writes + d.other[i].writes
-		stats.Repairs += s.repairs
-	}
 	for _, s := range d.active {
 		if s.vacant {
 			continue
 		}
 		have, err := s.tool.read(ctx)
 		if err != nil && !errors.Is(err, errUnavailable) {
-			return stats, fmt.Errorf("read %v rules: %w", s.tool.family, err)
+			return d.stats(), fmt.Errorf("read %v rules: %w", s.tool.family, err)
 		}
-		stats.Rules = append(stats.Rules, s.owner.counters(s.tool.family, have)...)
+		s.counted = s.owner.counters(s.tool.family, have)
 	}
-	return stats, nil
+	return d.stats(), nil
+}
+
+// LastStats is Stats with the counters as Apply or Stats last read them. It runs
+// no program, so it is the cheaper call right after an Apply that succeeded.
+func (d *Driver) LastStats() Stats {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.stats()
+}
+
+func (d *Driver) stats() Stats {
+	stats := Stats{Flavor: d.flavor}
+	for i, s := range d.active {
+		stats.Writes += s.writes + d.other[i].writes
+		stats.Repairs += s.repairs
+		if !s.vacant {
+			stats.Rules = append(stats.Rules, s.counted...)
+		}
+	}
+	return stats
 }
 
 func (o owner) counters(family Family, have ruleset) []RuleStats {

@@ -138,8 +138,10 @@ func TestCountersOutliveChangesToOtherRules(t *testing.T) {
 		changed.Rules = append(changed.Rules, Rule{"-j", "DROP"})
 		h.apply(d, chains...)
 		want := RuleStats{Family: h.family, Table: Filter, Chain: "count", Packets: 3, Bytes: 3 * map[Family]uint64{IPv4: 32, IPv6: 52}[h.family]}
-		if s := h.stats(d); !slices.Contains(s.Rules, want) || s.Repairs != 0 {
-			t.Errorf("got %+v, want no repair and %+v", s, want)
+		for _, s := range []Stats{d.LastStats(), h.stats(d)} {
+			if !slices.Contains(s.Rules, want) || s.Repairs != 0 {
+				t.Errorf("got %+v, want no repair and %+v", s, want)
+			}
 		}
 	})
 }

@@ -22,6 +22,8 @@ type store struct {
 	// vacant is set while nothing of ours is there, so that no process is spent on it.
 	vacant          bool
 	writes, repairs uint64
+	// counted is our rules' counters at the last read.
+	counted []RuleStats
 }
 
 func (s *store) apply(ctx context.Context, want []wantedTable) error {
@@ -76,6 +78,7 @@ func (s *store) read(ctx context.Context, want []wantedTable) (ruleset, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.counted = s.owner.counters(s.tool.family, have)
 	for _, table := range slices.Concat(want, s.previous) {
 		if have.table(table.name).unreadable {
 			return nil, fmt.Errorf("table %s holds nftables rules that %s cannot read; move them to a table of another name",

@@ -120,7 +120,7 @@ func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(serv
 	services := slices.DeleteFunc(slices.Clone(want.Services), func(s snapshot.Service) bool { return !runs(s.Name) })
 	unchanged := want == e.steady && slices.EqualFunc(services, e.services, func(a, b snapshot.Service) bool { return a.Name == b.Name })
 	failed.Services, failed.All = e.forward(ctx, want.Tunnel, services)
-	err := e.readStats(ctx, unchanged)
+	err := e.readStats(ctx, unchanged, failed.All == nil)
 	e.steady = nil
 	if err == nil && failed.All == nil && len(failed.Services) == 0 {
 		e.steady = want

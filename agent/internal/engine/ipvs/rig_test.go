@@ -115,7 +115,7 @@ type counted struct {
 
 func (b *balancer) stats(tb testing.TB) counted {
 	tb.Helper()
-	labtest.Must(tb, b.Do(func() error { return b.engine.readStats(tb.Context(), false) }))
+	labtest.Must(tb, b.Do(func() error { return b.engine.readStats(tb.Context(), false, false) }))
 	c := counted{engine.NewCounters(), b.engine.ledger.services}
 	b.engine.Count(&c.Counters)
 	return c

@@ -65,10 +65,14 @@ func (e *Engine) Count(c *engine.Counters) {
 }
 
 // readStats refreshes what Count reports. If the last Apply was to change nothing, its writes count as drift, apart
-// from those that removed a generation which had emptied.
-func (e *Engine) readStats(ctx context.Context, unchanged bool) error {
+// from those that removed a generation which had emptied. With rulesRead, a pass has just read the rules' counters.
+func (e *Engine) readStats(ctx context.Context, unchanged, rulesRead bool) error {
 	kernel, ipvsErr := e.read(ctx)
-	rules, rulesErr := e.rules.Stats(ctx)
+	rules := e.rules.LastStats()
+	var rulesErr error
+	if !rulesRead {
+		rules, rulesErr = e.rules.Stats(ctx)
+	}
 	if err := errors.Join(ipvsErr, rulesErr, e.readFlows()); err != nil {
 		return err
 	}
