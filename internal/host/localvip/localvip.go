@@ -9,7 +9,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -184,7 +186,7 @@ func (k *Keeper) applyAddresses(want map[netip.Addr]bool) error {
 		return fmt.Errorf("list IPv6 addresses: %w", err)
 	}
 	var errs []error
-	for vip := range want {
+	for _, vip := range slices.SortedFunc(maps.Keys(want), netip.Addr.Compare) {
 		// An address of the operator's, on any device, serves as it is.
 		if a, found := have[vip]; !found || a.ours && !a.deprecated {
 			errs = append(errs, k.count("add address", vip, putAddress(vip)))
