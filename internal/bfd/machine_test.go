@@ -33,7 +33,8 @@ func newLink(t *testing.T, host, other Timers) *link {
 // run steps each machine only when it asks to be woken or gets a packet, as the thread does.
 func (l *link) run(d time.Duration) {
 	for end := l.now.Add(d); ; {
-		for l.flush(l.host, l.other) || l.flush(l.other, l.host) {
+		if l.flush(l.host, l.other) || l.flush(l.other, l.host) {
+			continue
 		}
 		if l.host != nil && l.host.left(l.now) {
 			l.host = nil
