@@ -142,6 +142,9 @@ func TestJudgements(t *testing.T) {
 		"one session of two": {func(f *facts) {
 			f.site.status.Agents[0].Peers = append(f.site.status.Agents[0].Peers, report.Peer{State: "idle"})
 		}, []string{"warning bgp: is idle"}},
+		"no BFD on an unnumbered link": {func(f *facts) {
+			f.site.status.Agents[0].Peers[0] = report.Peer{Interface: "eth1", State: report.PeerEstablished, BFD: "down", Problem: "BFD is down"}
+		}, []string{"warning bgp: with eth1 is established: BFD is down"}},
 
 		"room for FOU alone": {func(f *facts) { f.tunnels[0].mtu, f.tunnels[1].mtu = 1528, 1528 }, []string{"warning tunnel: b: gue port 19523 needs an MTU of 1540"}},
 		"a black hole":       {func(f *facts) { f.tunnels[0].largeErr = os.ErrDeadlineExceeded }, []string{"failure tunnel: one of 1528 bytes is lost"}},
