@@ -19,7 +19,7 @@ func cloneHolders(h *Holders) *Holders {
 		return nil
 	}
 	clone := *h
-	clone.Tables = slices.Clone(h.Tables)
+	clone.Tables, clone.Guarded = slices.Clone(h.Tables), slices.Clone(h.Guarded)
 	for i := range clone.Tables {
 		clone.Tables[i].Columns = slices.Clone(h.Tables[i].Columns)
 	}
@@ -55,6 +55,7 @@ func sameHolders(a, b *Holders) bool {
 		return a == b
 	}
 	return a.Learning == b.Learning && a.Translated == b.Translated && a.Retired == b.Retired &&
+		a.AskStandIns == b.AskStandIns && slices.Equal(a.StandIns, b.StandIns) && slices.Equal(a.Guarded, b.Guarded) &&
 		slices.EqualFunc(a.Tables, b.Tables, func(a, b HolderTable) bool {
 			return a.Table == b.Table && a.Hash == b.Hash && a.Key == b.Key && slices.EqualFunc(a.Columns, b.Columns, sameColumn)
 		})

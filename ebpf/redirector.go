@@ -13,9 +13,11 @@ import (
 	"sync"
 	"time"
 
+	cilium "github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"fairlead/ebpf/internal/abi"
 	"fairlead/ebpf/internal/hook"
 	"fairlead/ebpf/internal/image"
 	"fairlead/ebpf/internal/nexthop"
@@ -44,8 +46,8 @@ type RedirectorConfig struct {
 // whose address is local, and leaves all others to the kernel.
 type Redirector struct {
 	cfg RedirectorConfig
-	// trust has a lock of its own.
-	trust trust
+	// These have locks of their own.
+	trust, answer notice
 
 	mu sync.Mutex
 	// netlink is nil after Close.
@@ -75,7 +77,11 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 	}
 	cfg.Interfaces = slices.Clone(cfg.Interfaces)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	r := &Redirector{cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir)}
+	r := &Redirector{
+		cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir),
+		trust:  notice{name: "trusted_until", kind: cilium.Array},
+		answer: notice{name: "answers", kind: cilium.Hash, size: int(abi.RedirectorAnswerSizeANSWER_SIZE)},
+	}
 	if r.peers, err = nexthop.NewPeers(r.followPeers, cfg.Logger); err != nil {
 		handle.Close()
 		return nil, err
@@ -170,11 +176,11 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 }
 
 func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
-	trustedUntil, err := r.trust.open()
-	if err != nil {
+	notices := map[string]*cilium.Map{}
+	if err := errors.Join(r.trust.openInto(notices), r.answer.openInto(notices)); err != nil {
 		return err
 	}
-	p, err := loadRedirectorProgram(&r.cfg, plan, r.generation+1, trustedUntil)
+	p, err := loadRedirectorProgram(&r.cfg, plan, r.generation+1, notices)
 	if err != nil {
 		return err
 	}
@@ -222,7 +228,11 @@ func (r *Redirector) attach(links []netlink.Link) error {
 
 // Trust says that the tables are known to be the newest for d from now. It replaces what an earlier call said, and a
 // new Redirector starts with no trust. It is cheap, and does not wait for Apply.
-func (r *Redirector) Trust(d time.Duration) error { return r.trust.set(d) }
+func (r *Redirector) Trust(d time.Duration) error { return r.trust.post(d, nil) }
+
+// Answer sets the 128 bytes with which the program answers balancers' probes for d from now. After that it answers
+// with zeros. Like Trust, it does not wait for Apply.
+func (r *Redirector) Answer(d time.Duration, text [128]byte) error { return r.answer.post(d, text[:]) }
 
 // Stats reads the counters.
 func (r *Redirector) Stats() (Stats, error) {
@@ -269,6 +279,7 @@ func (r *Redirector) Close() error {
 		r.peers.Close()
 		r.running.close()
 		r.trust.close()
+		r.answer.close()
 		r.netlink, r.running = nil, nil
 	}
 	return nil

@@ -1,6 +1,8 @@
 package ebpf
 
 import (
+	"encoding/binary"
+	"net/netip"
 	"slices"
 
 	"fairlead/ebpf/internal/abi"
@@ -54,8 +56,21 @@ func (p *redirectorPlan) addHolders(m *image.Builder, s *Service, peers []uint16
 		Members: m.AddShared(image.Encode(members)), TableCount: uint16(len(h.Tables)),
 		Flags: uint16(flagIf(abi.RedirectorHoldersFlagHOLDERS_LEARNING, h.Learning) |
 			flagIf(abi.RedirectorHoldersFlagHOLDERS_TRANSLATED, h.Translated) |
-			flagIf(abi.RedirectorHoldersFlagHOLDERS_RETIRED, h.Retired)),
+			flagIf(abi.RedirectorHoldersFlagHOLDERS_RETIRED, h.Retired) |
+			flagIf(abi.RedirectorHoldersFlagHOLDERS_ASK_STAND_INS, h.AskStandIns && s.Protocol == TCP)),
 	}
+	if len(h.StandIns) > 0 {
+		record.StandIns, record.Classes = m.AddShared(encodeStandIns(h.StandIns)), uint32(len(h.StandIns)/len(s.Backends))
+	}
+	var guarded []netip.Prefix
+	for _, l := range h.Guarded {
+		key := [4]byte{4, 0, byte(l.Port >> 8), byte(l.Port)}
+		if l.IPv6 {
+			key[0] = 6
+		}
+		guarded = append(guarded, netip.PrefixFrom(netip.AddrFrom4(key), 32))
+	}
+	record.Guarded, _ = m.AddSet(guarded)
 	for i, t := range h.Tables {
 		rows := p.tables[s.Name][i].rows
 		record.Tables[i] = abi.RedirectorHolderTable{
@@ -66,6 +81,17 @@ func (p *redirectorPlan) addHolders(m *image.Builder, s *Service, peers []uint16
 		}
 	}
 	return m.Add(image.Encode(record))
+}
+
+// encodeStandIns is image.Encode without the cost of reflection.
+func encodeStandIns(rows [][3]uint16) []byte {
+	encoded := make([]byte, 0, 6*len(rows))
+	for _, row := range rows {
+		for _, backend := range row {
+			encoded = binary.LittleEndian.AppendUint16(encoded, backend)
+		}
+	}
+	return encoded
 }
 
 func flagIf[F ~uint32](flag F, on bool) F {

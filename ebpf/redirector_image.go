@@ -27,6 +27,7 @@ var redirectorDrops = [abi.RedirectorDropDROP_REASONS]string{
 	abi.RedirectorDropDROP_REWRITE_FAILED:  "tunnel_rewrite_failed",
 	abi.RedirectorDropDROP_HOP_STALE:       "hop_stale",
 	abi.RedirectorDropDROP_UNCLAIMED:       "unclaimed",
+	abi.RedirectorDropDROP_NOT_LISTENING:   "not_listening",
 }
 
 // redirectorPlan is all that a Redirector's image is made from.

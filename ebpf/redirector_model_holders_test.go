@@ -32,6 +32,7 @@ var holderCases = []string{
 	"answered without a service", "answered a known peer: true", "answered a known peer: false",
 	"took a shortcut", "asked first", "asked next", "asked a ninth", "asked a doubtful one", "sent to a stock one",
 	"error kept", "reset kept", "kept as sure", "kept as invisible", "dropped",
+	"asked a stand-in", "kept by a stand-in", "passed over the current backend",
 	"new 6 kept", "new 17 kept", "new 6 moved", "new 17 moved",
 }
 
@@ -85,34 +86,83 @@ func (t *modelTunnel) writeMarks(udp []byte) (id uint16, label uint32) {
 	return id, label
 }
 
-// path returns the flow's current backend, if any, and the backends to ask.
-func (m *redirectorModel) path(s *Service, client netip.AddrPort) (current netip.Addr, path []Backend) {
-	for i, t := range s.Holders.Tables {
-		if t.buckets() == 0 {
-			continue
+// modelHolder is a backend on a path, which is sorted by rank.
+type modelHolder struct {
+	Backend
+	rank int
+}
+
+// modelPath is what a first hop knows of a flow.
+type modelPath struct {
+	current netip.Addr
+	holders []modelHolder
+	// standing is the host's place among the bucket's stand-ins, from 1, or 0.
+	standing   int
+	sure       bool
+	generation int
+}
+
+const modelStandIn, modelDoubtful, modelStock = 1, 2, 4
+
+func (m *redirectorModel) bucket(t *HolderTable, client netip.AddrPort) int {
+	hash := map[Hash]site.Hash{HashFlow: site.HashFlow, HashSource: site.HashSource}[t.Hash]
+	if t.Table == Adaptive {
+		return table.KeyedSlot(t.Key, client, hash, t.buckets())
+	}
+	return table.Slot(client, hash)
+}
+
+func (m *redirectorModel) path(s *Service, client netip.AddrPort) (p modelPath) {
+	h, current, standIns := s.Holders, uint16(NoBackend), []uint16(nil)
+	add := func(index uint16, rank int) {
+		b := s.Backends[index]
+		rank |= map[bool]int{true: modelStock}[b.Stock] | map[bool]int{true: modelDoubtful}[b.Doubtful || !m.reaches(b.Address)]
+		known := slices.ContainsFunc(p.holders, func(h modelHolder) bool { return h.Address == b.Address })
+		if !m.isLocal(b.Address) && !known && (!b.Stock || s.Protocol == TCP) {
+			p.holders = append(p.holders, modelHolder{Backend{Address: b.Address, Stock: b.Stock}, rank})
 		}
-		hash := map[Hash]site.Hash{HashFlow: site.HashFlow, HashSource: site.HashSource}[t.Hash]
-		bucket := table.Slot(client, hash)
-		if t.Table == Adaptive {
-			bucket = table.KeyedSlot(t.Key, client, hash, t.buckets())
+	}
+	if own := &h.Tables[0]; own.buckets() > 0 {
+		current = own.Columns[0][m.bucket(own, client)]
+	}
+	if current != NoBackend {
+		p.current = s.Backends[current].Address
+	}
+	p.sure, p.generation = m.trusted && !h.Learning && m.isLocal(p.current), m.generation%8
+	if classes := len(h.StandIns) / len(s.Backends); classes > 0 && current != NoBackend && !p.sure {
+		standIns = h.StandIns[int(current)*classes+m.bucket(&h.Tables[0], client)%classes][:]
+	}
+	for i, index := range standIns {
+		if index != NoBackend && m.isLocal(s.Backends[index].Address) {
+			p.standing = i + 1
 		}
-		for c, column := range t.Columns {
-			if column[bucket] == NoBackend {
-				continue
-			}
-			b := s.Backends[column[bucket]]
-			b.Doubtful = b.Doubtful || !m.reaches(b.Address)
-			if i == 0 && c == 0 {
-				current = b.Address
-			}
-			if !m.isLocal(b.Address) && !slices.Contains(path, b) && (!b.Stock || s.Protocol == TCP) {
-				path = append(path, b)
+	}
+	listed := false
+	for _, t := range h.Tables {
+		for _, column := range t.Columns {
+			if index := column[m.bucket(&t, client)]; index != NoBackend {
+				listed = listed || m.isLocal(s.Backends[index].Address)
+				if p.standing == 0 || s.Backends[index].Address != p.current {
+					add(index, 0)
+				}
 			}
 		}
 	}
-	rank := func(b Backend) int { return map[bool]int{true: 2}[b.Stock] + map[bool]int{true: 1}[b.Doubtful] }
-	slices.SortStableFunc(path, func(a, b Backend) int { return rank(a) - rank(b) })
-	return current, path
+	if p.standing > 0 && (listed || s.Protocol == TCP) {
+		add(current, modelDoubtful)
+	} else if p.standing > 0 {
+		m.met["passed over the current backend"] = true
+	}
+	if standIns != nil && h.AskStandIns && s.Protocol == TCP {
+		p.generation = (p.generation + 4) % 8
+		for i, index := range standIns {
+			if index != NoBackend {
+				add(index, map[bool]int{true: modelDoubtful, false: modelStandIn}[i < p.standing])
+			}
+		}
+	}
+	slices.SortStableFunc(p.holders, func(a, b modelHolder) int { return a.rank - b.rank })
+	return p
 }
 
 type modelFlowKey struct {
@@ -122,16 +172,16 @@ type modelFlowKey struct {
 }
 
 type modelGuess struct {
-	Backend
+	modelHolder
 	place int
 }
 
 // shortcut learns from a packet that has come back, and returns where any other goes ahead of its path, if anywhere.
-func (m *redirectorModel) shortcut(s *Service, t *modelTunnel, flow modelFlow, path []Backend, asked int) netip.Addr {
+func (m *redirectorModel) shortcut(s *Service, t *modelTunnel, flow modelFlow, path []modelHolder, asked int) netip.Addr {
 	key := modelFlowKey{flow.client, flow.vip.Port(), s.Protocol}
 	guess, known := m.shortcuts[key]
 	switch {
-	case t.request != modelNext && slices.Index(path, guess.Backend) > 0:
+	case t.request != modelNext && slices.Index(path, guess.modelHolder) > 0:
 		return guess.Address
 	case t.request != modelNext:
 	case asked >= len(path) || path[asked].Stock:
@@ -142,11 +192,14 @@ func (m *redirectorModel) shortcut(s *Service, t *modelTunnel, flow modelFlow, p
 	return netip.Addr{}
 }
 
-// walk sets the hop of a packet at its first hop, if it has one. It returns false if the packet is to be dropped.
-func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags byte) bool {
-	current, path := m.path(s, flow.client)
-	asked := 0
+// walk sets the hop of a packet at its first hop, if it has one, or says why the packet is dropped.
+func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags byte) (reason string) {
+	p := m.path(s, flow.client)
+	current, path, asked := p.current, p.holders, 0
 	if t.request == modelNext {
+		if t.cursor%8 != p.generation {
+			return "hop_stale"
+		}
 		asked = t.cursor / 8 % modelShortcut
 	}
 	var shortcut netip.Addr
@@ -156,29 +209,32 @@ func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags
 	name := "dropped"
 	switch {
 	case shortcut.IsValid():
-		name, t.hop, t.hopRequest, t.hopCursor = "took a shortcut", shortcut, modelAsk, modelShortcut*8+m.generation%8
+		name, t.hop, t.hopRequest, t.hopCursor = "took a shortcut", shortcut, modelAsk, modelShortcut*8+p.generation
 	case flags&modelSYN == 0 && asked < len(path) && path[asked].Stock:
 		name, t.hop, t.hopRequest = "sent to a stock one", path[asked].Address, modelKeep
 	case flags&modelSYN == 0 && asked < len(path):
-		t.hop, t.hopRequest, t.hopCursor = path[asked].Address, modelAsk, (asked+1)*8+m.generation%8
+		t.hop, t.hopRequest, t.hopCursor = path[asked].Address, modelAsk, (asked+1)*8+p.generation
 		name = map[int]string{0: "asked first", 1: "asked next", 8: "asked a ninth"}[asked]
-		m.met["asked a doubtful one"] = m.met["asked a doubtful one"] || path[asked].Doubtful
+		m.met["asked a doubtful one"] = m.met["asked a doubtful one"] || path[asked].rank == modelDoubtful
+		m.met["asked a stand-in"] = m.met["asked a stand-in"] || path[asked].rank == modelStandIn
 	case flow.isError:
 		name = "error kept"
 	case flags&modelSYN != 0 || s.Protocol == UDP:
 		name = fmt.Sprintf("new %d kept", s.Protocol)
-		if current.IsValid() && !m.isLocal(current) && (m.trusted || s.Holders.Retired) {
+		if p.standing > 0 {
+			name = "kept by a stand-in"
+		} else if current.IsValid() && !m.isLocal(current) && (m.trusted || s.Holders.Retired) {
 			name, t.hop, t.hopRequest = fmt.Sprintf("new %d moved", s.Protocol), current, modelKeep
 		}
 	case flags&modelRST != 0:
 		name = "reset kept"
-	case m.trusted && !s.Holders.Learning && m.isLocal(current):
+	case p.sure:
 		name = "kept as sure"
 	case !m.listens[flow.vip.Port()] && (!s.Holders.Translated || !m.conntrack):
 		name = "kept as invisible"
 	}
 	m.met[name] = true
-	return name != "dropped"
+	return map[string]string{"dropped": "unclaimed"}[name]
 }
 
 // addRandomHolders gives two services in three lists of holders.
@@ -195,6 +251,17 @@ func addRandomHolders(random *rand.Rand, state *State) {
 		s.Holders = &Holders{Learning: random.IntN(4) == 0, Translated: random.IntN(4) == 0, Retired: random.IntN(4) == 0}
 		for range 1 + random.IntN(maxHolderTables) {
 			s.Holders.Tables = append(s.Holders.Tables, randomHolderTable(random, len(s.Backends)))
+		}
+		s.Holders.AskStandIns = random.IntN(2) == 0
+		for range len(s.Backends) * pickFrom(random, 0, 0, 1, 4) {
+			row := [3]uint16{NoBackend, NoBackend, NoBackend}
+			for j := range random.IntN(4) {
+				row[j] = uint16(random.IntN(len(s.Backends)))
+			}
+			s.Holders.StandIns = append(s.Holders.StandIns, row)
+		}
+		for _, ports := range s.Ports {
+			s.Holders.Guarded = append(s.Holders.Guarded, Listener{ports.First, false}, Listener{ports.Last, true})
 		}
 	}
 }
@@ -220,7 +287,7 @@ func randomHolderTable(random *rand.Rand, backends int) HolderTable {
 // addRandomMarks puts a cursor, most often of the right generation, wherever a tunnel frame has room for one. From a
 // few GUE headers it takes the private word.
 func addRandomMarks(random *rand.Rand, frame []byte, generation int) []byte {
-	cursor := 8*pickFrom(random, 0, 1, 1, 2, 3, 8, random.IntN(64)) + pickFrom(random, generation, generation, generation, random.Int())%8
+	cursor := 8*pickFrom(random, 0, 1, 1, 2, 3, 8, random.IntN(64)) + pickFrom(random, generation, generation, generation+4, random.Int())%8
 	ip, size, lengthAt := frame[14:], 20, 2
 	if ip[0]>>4 == 6 {
 		size, lengthAt = 40, 4

@@ -157,11 +157,11 @@ func (m *redirectorModel) judgeInner(frame []byte, t *modelTunnel) hopVerdict {
 	switch {
 	case s.Datagram || ip.fragment:
 		return t.unwrap(frame, s.Name, ip.length)
-	case t.request == modelNext && (s.Holders == nil || t.cursor%8 != m.generation%8):
+	case t.request == modelNext && s.Holders == nil:
 		return hopDrop("hop_stale")
 	case s.Holders != nil && (t.request == modelNone || t.request == modelNext):
-		if !m.walk(s, t, flow, flags) {
-			return hopDrop("unclaimed")
+		if reason := m.walk(s, t, flow, flags); reason != "" {
+			return hopDrop(reason)
 		}
 	case isSYN:
 		t.hop = netip.Addr{}
@@ -170,6 +170,9 @@ func (m *redirectorModel) judgeInner(frame []byte, t *modelTunnel) hopVerdict {
 	}
 	switch {
 	case !t.hop.IsValid() || m.isLocal(t.hop):
+		if port := flow.vip.Port(); isSYN && s.Holders != nil && !m.listens[port] && slices.Contains(s.Holders.Guarded, Listener{port, t.inner6}) {
+			return hopDrop("not_listening")
+		}
 		return t.unwrap(frame, s.Name, ip.length)
 	case t.request == modelAsk:
 		m.met[fmt.Sprint("answered a known peer: ", m.knows(t.hop))] = true

@@ -3,6 +3,7 @@ package ebpf
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 
@@ -20,8 +21,8 @@ type redirectorProgram struct {
 	id       cilium.ProgramID
 	slot     *image.Slot
 	counters *image.Counters
-	// trustedUntil belongs to the driver, so that trust carries over to the next program.
-	trustedUntil *cilium.Map
+	// notices are maps by name. They belong to the driver, and so carry over to the next program.
+	notices map[string]*cilium.Map
 	// image is the one last stored. It begins with a record for each of peers, as seen from self.
 	image []byte
 	peers []netip.Addr
@@ -52,8 +53,8 @@ func findConntrackLookup(types *btf.Cache) error {
 }
 
 // loadRedirectorProgram returns a program that already has the plan's image, and is attached nowhere.
-func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan, generation uint32, trustedUntil *cilium.Map) (_ *redirectorProgram, err error) {
-	p := &redirectorProgram{sawConntrack: conntrackLoaded(), trustedUntil: trustedUntil}
+func loadRedirectorProgram(cfg *RedirectorConfig, plan *redirectorPlan, generation uint32, notices map[string]*cilium.Map) (_ *redirectorProgram, err error) {
+	p := &redirectorProgram{sawConntrack: conntrackLoaded(), notices: notices}
 	defer func() {
 		if err != nil {
 			p.close()
@@ -89,7 +90,8 @@ func (p *redirectorProgram) load(cfg *RedirectorConfig, types *btf.Cache, conntr
 		return err
 	}
 	options, err := image.Bind(spec, p.slot, p.counters)
-	options.Cache, options.MapReplacements["trusted_until"] = types, p.trustedUntil
+	options.Cache = types
+	maps.Copy(options.MapReplacements, p.notices)
 	err = errors.Join(err,
 		spec.Variables["mark"].Set(cfg.Mark),
 		spec.Variables["no_second_hop"].Set(cfg.NoSecondHop),

@@ -93,6 +93,20 @@ type Holders struct {
 	Translated bool
 	// Retired says that this host's drain is done.
 	Retired bool
+	// StandIns, if set, has for each of the service's Backends in turn the same power of two of rows. The low bits of a
+	// bucket in which the backend is current choose one. It lists, in order, where balancers send the bucket's packets
+	// once they have given up on the backend, and is filled up with NoBackend. It may not be changed after Apply.
+	StandIns [][3]uint16
+	// AskStandIns has the host look there too for a TCP connection, unless it is sure of its tables.
+	AskStandIns bool
+	// Guarded are the ports for which a SYN that meets no listener is dropped, and not refused.
+	Guarded []Listener
+}
+
+// Listener is a TCP port in one family.
+type Listener struct {
+	Port uint16
+	IPv6 bool
 }
 
 // HolderTable leads from a flow to a bucket, and from there to backends.
@@ -113,10 +127,11 @@ const NoBackend = 0xffff
 // MaglevBuckets is the size of a Maglev table, which is that of the kernel's mh scheduler.
 const MaglevBuckets = 4093
 
-// These fail to compile if the programs' constants differ from the two above.
+// These fail to compile if the programs' constants differ from those above.
 var (
-	_ [abi.BalancerImageLimitNO_BACKEND]struct{} = [NoBackend]struct{}{}
-	_ [abi.BalancerMaglevMAGLEV_BUCKETS]struct{} = [MaglevBuckets]struct{}{}
+	_ [][abi.RedirectorHolderLimitMAX_STAND_INS]uint16 = Holders{}.StandIns
+	_ [abi.BalancerImageLimitNO_BACKEND]struct{}       = [NoBackend]struct{}{}
+	_ [abi.BalancerMaglevMAGLEV_BUCKETS]struct{}       = [MaglevBuckets]struct{}{}
 )
 
 // Table is the way in which a packet's hash chooses its bucket.

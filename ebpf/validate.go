@@ -118,6 +118,15 @@ func (s *Service) validateHolders() error {
 			return fmt.Errorf("table %d of holders: %w", i, err)
 		}
 	}
+	rows, backends := len(s.Holders.StandIns), len(s.Backends)
+	if rows > 0 && (backends == 0 || rows%backends != 0 || bits.OnesCount(uint(rows/backends)) != 1) {
+		return fmt.Errorf("%d rows of stand-ins are not a power of two for each of %d backends", rows, backends)
+	}
+	for _, row := range s.Holders.StandIns {
+		if slices.ContainsFunc(row[:], func(backend uint16) bool { return int(backend+1) > backends }) {
+			return fmt.Errorf("the stand-ins %v are not among %d backends", row, backends)
+		}
+	}
 	return nil
 }
 

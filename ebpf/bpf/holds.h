@@ -86,6 +86,8 @@ INLINE bool closed_socket_takes(const struct visit *v, struct bpf_sock *sk, cons
 
 INLINE bool tcp_socket_takes(struct __sk_buff *skb, const struct visit *v, struct bpf_sock *sk, struct tcp *tcp)
 {
+	if (v->needs_listener)
+		return true;
 	// A SYN that is sent again must reach the socket that the first one made. Any other live socket has to see a SYN
 	// too, and be reset by the client, or it would hide the new connection.
 	if (v->moves_syn)
@@ -187,7 +189,7 @@ __noinline int stays(struct __sk_buff *skb, struct visit *v)
 			answer_quote(skb, v, &tcp);
 		else if (bpf_skb_load_bytes(skb, v->inner + flow->transport, &tcp, sizeof(tcp)))
 			return true;
-		if (tcp.flags & TCP_SYN && !v->moves_syn)
+		if (tcp.flags & TCP_SYN && !v->moves_syn && !v->needs_listener)
 			return true;
 	}
 	if (v->inner6) {

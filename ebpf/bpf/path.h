@@ -14,11 +14,16 @@ struct {
 	__uint(value_size, 8);
 } trusted_until SEC(".maps");
 
-enum { MAX_PATH = MAX_TABLES * MAX_COLUMNS };
+enum { MAX_PATH = MAX_TABLES * MAX_COLUMNS + MAX_STAND_INS };
 
-// rows has the offset of a flow's row in each table.
+// rows is what a flow's path is made from.
 struct rows {
-	u32 offsets[MAX_TABLES];
+	u32 offsets[MAX_TABLES]; // of its row in each table
+	u32 bucket;              // in the first
+	u32 stand_ins;           // the offset of the bucket's stand-ins, or 0
+	u8 rank;                 // this host's place among them, from 1, or 0
+	bool asks_stand_ins;
+	u8 generation; // for the cursor
 };
 
 // path is the members to ask, in order.
@@ -26,6 +31,14 @@ struct path {
 	u32 members[MAX_PATH];
 	u32 length;
 };
+
+// The stack has no room for a path.
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__uint(key_size, 4);
+	__uint(value_size, sizeof(struct path));
+} paths SEC(".maps");
 
 // same_image returns the image in which v->holders is an offset, or NULL if that is gone.
 INLINE const struct header *same_image(const struct visit *v)
@@ -72,19 +85,20 @@ __noinline u32 holder_bucket(const struct holder_table *table, const struct visi
 	return table && v ? bucket_of(v, table->flags, table->key, table->bucket_mask) : 0;
 }
 
-__noinline int path_has(const struct path *path, u32 member)
+// path_find returns a member with the flags that it has in the path, or NO_BACKEND.
+__noinline u32 path_find(const struct path *path, u32 member)
 {
 #pragma nounroll
 	for (u32 i = 0; path && i < MAX_PATH && i < path->length; i++)
-		if (path->members[i] == member)
-			return true;
-	return false;
+		if ((u16)path->members[i] == (u16)member)
+			return path->members[i];
+	return NO_BACKEND;
 }
 
-// path_add puts a member after all those whose flags are no higher.
+// path_add puts a member after all those whose flags are no higher, unless the path has it.
 __noinline int path_add(struct path *path, u32 member)
 {
-	if (!path)
+	if (!path || path_find(path, member) != NO_BACKEND)
 		return 0;
 	u64 place = path->length++;
 #pragma nounroll
@@ -101,10 +115,10 @@ __noinline int path_add(struct path *path, u32 member)
 	return 0;
 }
 
-// row_of returns the offset of the flow's row.
-INLINE u32 row_of(const void *image, const struct holder_table *table, const struct visit *v)
+// row_of returns the offset of a bucket's row.
+INLINE u32 row_of(const void *image, const struct holder_table *table, u32 bucket)
 {
-	const u32 bit = holder_bucket(table, v) * table->code_bits;
+	const u32 bit = bucket * table->code_bits;
 	const u32 codes = *(u32 *)image_at(image, table->codes + bit / 8) >> bit % 8;
 
 	return table->rows + 2 * table->width * (codes & ((1 << table->code_bits) - 1));
@@ -123,8 +137,10 @@ INLINE bool is_other(u32 member)
 	return member != NO_BACKEND && !(member & MEMBER_SELF);
 }
 
-// ask_next sets the hop to the holder that comes next in the path that the rows make, if one is left.
-STEP ask_next(struct visit *v, const struct rows *rows)
+// list_holders adds the rows' members to a path. A stand-in gets a packet because a balancer has given up on the
+// current backend, so it asks that one late. With UDP, whose new flows would be lost there, it does not ask it at all,
+// unless the tables name this host too and the balancer may merely lag.
+STEP list_holders(const struct visit *v, const struct rows *rows, struct path *path)
 {
 	if (!v || !rows)
 		return TC_ACT_SHOT;
@@ -134,16 +150,43 @@ STEP ask_next(struct visit *v, const struct rows *rows)
 	const struct holders *holders = image_at(image, v->holders);
 	// A stock backend would keep a new UDP flow too.
 	const u32 left_out = MEMBER_SELF | (v->flow.protocol == PROTO_UDP ? MEMBER_STOCK : 0);
-	struct path path = {};
+	const u32 given_up = rows->rank ? member_at(image, holders, rows->offsets[0], 0) : NO_BACKEND;
+	u32 met = 0;
 
 #pragma unroll
 	for (u32 t = 0; t < MAX_TABLES; t++) {
 #pragma nounroll
 		for (u32 column = 0; column < MAX_COLUMNS && column < holders->tables[t].width; column++) {
 			const u32 member = member_at(image, holders, rows->offsets[t], column);
-			if (member != NO_BACKEND && !(member & left_out) && !path_has(&path, member))
-				path_add(&path, member);
+			met |= member;
+			if (member != NO_BACKEND && member != given_up && !(member & left_out))
+				path_add(path, member);
 		}
+	}
+	if (given_up != NO_BACKEND && !(given_up & left_out) && (v->flow.protocol == PROTO_TCP || met & MEMBER_SELF))
+		path_add(path, given_up | MEMBER_DOUBTFUL);
+	return GO_ON;
+}
+
+// ask_next sets the hop to the holder that comes next in the path that the rows make, if one is left.
+STEP ask_next(struct visit *v, const struct rows *rows)
+{
+	const u32 zero = 0;
+	struct path *path = bpf_map_lookup_elem(&paths, &zero);
+
+	if (!v || !rows || !path)
+		return TC_ACT_SHOT;
+	path->length = 0;
+	const int action = list_holders(v, rows, path);
+	const struct header *image = same_image(v);
+	if (action != GO_ON || !image)
+		return SWAPPED;
+#pragma unroll
+	for (u32 i = 0; i < MAX_STAND_INS; i++) {
+		const u32 member = member_at(image, image_at(image, v->holders), rows->stand_ins, i);
+		// The balancer has given up on those that come before this host too.
+		if (rows->asks_stand_ins && is_other(member))
+			path_add(path, member | (i < rows->rank ? MEMBER_DOUBTFUL : MEMBER_STAND_IN));
 	}
 
 	const bool returned = v->request == REQUEST_NEXT;
@@ -153,15 +196,15 @@ STEP ask_next(struct visit *v, const struct rows *rows)
 	if (asked == ASKED_SHORTCUT)
 		asked = 0;
 	OPAQUE(asked);
-	if (asked < MAX_PATH && asked < path.length)
-		next = path.members[asked];
+	if (asked < MAX_PATH && asked < path->length)
+		next = path->members[asked];
 	asked++;
 	if (returned) {
 		// A stock backend keeps whatever it gets, so no guess may lead there.
 		shortcut_note(v, next & MEMBER_STOCK ? NO_BACKEND : next, asked);
-	} else if (path.length > 1) {
+	} else if (path->length > 1) {
 		const u32 guess = shortcut_find(v);
-		if (guess != NO_BACKEND && guess != next && path_has(&path, guess)) {
+		if (guess != NO_BACKEND && guess != next && path_find(path, guess) == guess) {
 			next = guess;
 			asked = ASKED_SHORTCUT;
 		}
@@ -169,7 +212,7 @@ STEP ask_next(struct visit *v, const struct rows *rows)
 	if (next == NO_BACKEND)
 		return GO_ON;
 	set_hop(v, peer_at(image, (u16)next), next & MEMBER_STOCK ? REQUEST_KEEP : REQUEST_ASK);
-	v->hop_cursor = asked << GENERATION_BITS | (v->generation & GENERATION_MASK);
+	v->hop_cursor = asked << GENERATION_BITS | rows->generation;
 	v->missed_here = returned;
 	return GO_ON;
 }
@@ -184,7 +227,9 @@ INLINE bool find_rows(const void *image, const struct holders *holders, const st
 		if (t && t >= holders->table_count)
 			break;
 		const struct holder_table *table = &holders->tables[t];
-		const u32 row = row_of(image, table, v);
+		const u32 bucket = holder_bucket(table, v), row = row_of(image, table, bucket);
+		if (!t)
+			rows->bucket = bucket;
 		rows->offsets[t] = row;
 		shared |= is_other(member_at(image, holders, row, 0));
 		shared |= table->width > 1 && *(u16 *)image_at(image, row + 2) != NO_BACKEND;
@@ -192,17 +237,22 @@ INLINE bool find_rows(const void *image, const struct holders *holders, const st
 	return shared;
 }
 
-INLINE u8 tcp_flags(struct __sk_buff *skb, const struct visit *v)
+INLINE void find_stand_ins(const void *image, const struct holders *holders, struct rows *rows)
 {
-	u8 flags = 0;
+	const u32 current = *(u16 *)image_at(image, rows->offsets[0]);
 
-	if (v->flow.protocol == PROTO_TCP && !v->is_error)
-		bpf_skb_load_bytes(skb, v->inner + v->flow.transport + __builtin_offsetof(struct tcp, flags), &flags, sizeof(flags));
-	return flags;
+	if (!holders->stand_ins || current == NO_BACKEND)
+		return;
+	rows->stand_ins = holders->stand_ins + 2 * MAX_STAND_INS * (current * holders->classes + (rows->bucket & (holders->classes - 1)));
+	rows->asks_stand_ins = holders->flags & HOLDERS_ASK_STAND_INS;
+#pragma unroll
+	for (u32 i = 0; i < MAX_STAND_INS; i++)
+		if (member_at(image, holders, rows->stand_ins, i) & MEMBER_SELF)
+			rows->rank = i + 1;
 }
 
 // find_holder plans the next move of a packet that comes from a balancer, or back from a holder.
-STEP find_holder(struct __sk_buff *skb, struct visit *v)
+STEP find_holder(struct visit *v)
 {
 	if (!v)
 		return TC_ACT_SHOT;
@@ -216,11 +266,19 @@ STEP find_holder(struct __sk_buff *skb, struct visit *v)
 	// If this host is sure, then no backend outside the path holds the connection.
 	const bool sure = trusted && !(holders->flags & HOLDERS_LEARNING) && current & MEMBER_SELF;
 
-	if (likely(sure && !shared))
+	if (likely(sure && !shared && v->request == REQUEST_NONE))
 		return GO_ON;
-	const u8 flags = tcp_flags(skb, v);
+	// The conductor vouches for no host while connections may have gone to stand-ins.
+	if (!sure)
+		find_stand_ins(image, holders, &rows);
+	rows.generation = (v->generation + (rows.asks_stand_ins ? (GENERATION_MASK + 1) / 2 : 0)) & GENERATION_MASK;
+	// The cursor counts along another path than this one, so going on could leave a holder out.
+	if (unlikely(v->request == REQUEST_NEXT) && (v->cursor & GENERATION_MASK) != rows.generation)
+		return drop(DROP_HOP_STALE);
+
+	const u8 flags = v->tcp_flags;
 	const bool is_udp = v->flow.protocol == PROTO_UDP;
-	if (shared && !(flags & TCP_SYN)) {
+	if ((shared || rows.asks_stand_ins) && !(flags & TCP_SYN)) {
 		const int action = ask_next(v, &rows);
 		if (action != GO_ON || v->has_hop)
 			return action;
@@ -228,8 +286,9 @@ STEP find_holder(struct __sk_buff *skb, struct visit *v)
 	if (v->is_error)
 		return GO_ON;
 	if (is_udp || flags & TCP_SYN) {
-		// The connection is new. A host whose tables may be old takes the balancer's word that it belongs here.
-		if (is_other(current) && (trusted || holders->flags & HOLDERS_RETIRED)) {
+		// The connection is new. A host whose tables may be old takes the balancer's word that it belongs here, and
+		// so does a stand-in.
+		if (is_other(current) && !rows.rank && (trusted || holders->flags & HOLDERS_RETIRED)) {
 			set_hop(v, peer_at(image, (u16)current), REQUEST_KEEP);
 			v->moves_syn = !is_udp;
 		}
@@ -240,17 +299,19 @@ STEP find_holder(struct __sk_buff *skb, struct visit *v)
 	return GO_ON;
 }
 
+INLINE bool has_holders(const struct service *service)
+{
+	return service->flags & SERVICE_NO_TABLE && service->table;
+}
+
 // find_hop is for packets whose sender has not said where they go next. It leaves lists of holders to find_holder.
 INLINE int find_hop(const struct header *image, const struct service *service, struct visit *v)
 {
-	const bool has_holders = service->flags & SERVICE_NO_TABLE && service->table;
-
-	// The cursor counts along another path than this image has, so going on could leave a holder out.
-	if (unlikely(v->request == REQUEST_NEXT) && (!has_holders || (v->cursor ^ image->generation) & GENERATION_MASK))
-		return drop(DROP_HOP_STALE);
-	if (has_holders) {
+	if (has_holders(service)) {
 		v->holders = service->table;
 		v->generation = image->generation;
+	} else if (unlikely(v->request == REQUEST_NEXT)) {
+		return drop(DROP_HOP_STALE);
 	} else if (service->flags & SERVICE_TWO_SLOTS && !v->is_gue) {
 		find_other(image, service, v);
 	}

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: (BSD-2-Clause OR GPL-2.0-only)
 // The TC redirector: unwraps a tunnel packet for this host, or sends it on to a backend that may hold its connection.
 
+#include "answer.h"
 #include "holds.h"
 #include "path.h"
 #include "redirector.h"
@@ -9,6 +10,7 @@
 #include "unwrap.h"
 
 EXPORT(enum, drop);
+EXPORT(enum, answer_size);
 EXPORT(enum, peer_flag);
 EXPORT(enum, holder_limit);
 EXPORT(enum, holders_flag);
@@ -67,6 +69,12 @@ INLINE int read_inner(struct __sk_buff *skb, const struct header *image, struct 
 	if (unlikely(!service))
 		return no_service(v, parsed);
 
+	if (parsed == PARSED_FLOW && v->flow.protocol == PROTO_TCP) {
+		const struct tcp *tcp = ip + (v->flow.transport & 0x3fff);
+		OPAQUE(tcp);
+		if (likely((void *)(tcp + 1) <= end))
+			v->tcp_flags = tcp->flags;
+	}
 	v->counter = service->counter;
 	v->hop_counter = service->detail;
 	if (no_second_hop || service->flags & SERVICE_DATAGRAM || parsed == PARSED_FIRST_FRAGMENT)
@@ -74,6 +82,15 @@ INLINE int read_inner(struct __sk_buff *skb, const struct header *image, struct 
 	else
 		*movable = service;
 	return GO_ON;
+}
+
+// is_guarded looks a port up under a key of four bytes: 4 or 6 for the family, 0, and the port.
+INLINE bool is_guarded(const struct header *image, const struct service *service, const struct visit *v)
+{
+	const struct holders *holders = image_at(image, service->table);
+	const union address key = { .half = { (u32)v->flow.vip_port << 16 | (v->inner6 ? 6 : 4) } };
+
+	return has_holders(service) && trie_find(image, holders->guarded, &key, false);
 }
 
 // read_client finds the service of the client's packet.
@@ -86,6 +103,8 @@ STEP read_client(struct __sk_buff *skb, struct visit *v)
 		return TC_ACT_SHOT;
 	linearize(skb, LINEAR_SIZE);
 	const int action = v->inner6 ? read_inner(skb, image, v, &movable, true) : read_inner(skb, image, v, &movable, false);
+	if (movable && unlikely(v->tcp_flags & TCP_SYN))
+		v->guarded = is_guarded(image, movable, v);
 	if (movable && (v->request == REQUEST_NONE || v->request == REQUEST_NEXT))
 		return find_hop(image, movable, v);
 	return action;
@@ -97,7 +116,7 @@ INLINE int find_way(struct __sk_buff *skb, struct visit *v)
 	v->holders = 0;
 	const int action = read_client(skb, v);
 
-	return action == GO_ON && v->holders ? find_holder(skb, v) : action;
+	return action == GO_ON && v->holders ? find_holder(v) : action;
 }
 
 // not_held deals with a packet whose connection is not on this host.
@@ -122,8 +141,14 @@ int redirector(struct __sk_buff *skb)
 		action = find_way(skb, &v);
 	if (action == GO_ON && (v.has_hop || v.needs_claim) && (v.missed_here || !stays(skb, &v)))
 		action = not_held(skb, &v);
+	if (action == GO_ON && unlikely(v.is_probe))
+		action = answer_probe(skb, &v);
 	if (action != GO_ON)
 		return action;
+	// A stopped application would refuse the SYN. TCP sends it again, and by then balancers send it to another backend.
+	v.needs_listener = v.guarded;
+	if (unlikely(v.guarded) && !stays(skb, &v))
+		return drop(DROP_NOT_LISTENING);
 	return unlikely(v.unserved) ? drop(DROP_NO_SERVICE) : unwrap(skb, &v);
 }
 

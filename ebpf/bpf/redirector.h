@@ -20,6 +20,7 @@ enum drop {
 	DROP_REWRITE_FAILED,
 	DROP_HOP_STALE,
 	DROP_UNCLAIMED,
+	DROP_NOT_LISTENING,
 	DROP_REASONS,
 };
 
@@ -49,7 +50,7 @@ struct peer {
 	u32 flags;
 };
 
-enum holder_limit { MAX_TABLES = 3, MAX_COLUMNS = 16 };
+enum holder_limit { MAX_TABLES = 3, MAX_COLUMNS = 16, MAX_STAND_INS = 3 };
 
 // holder_table leads from a flow to its bucket's row: the current backend or NO_BACKEND, and then the other columns
 // without gaps or repeats, filled up with NO_BACKEND. Each is a u16 index of a member. Buckets share equal rows.
@@ -65,15 +66,17 @@ struct holder_table {
 
 // A member is a u32 for each of a service's backends: its index as a peer, and these flags. A path is sorted by them.
 enum member_flag {
-	MEMBER_DOUBTFUL = 1 << 16,
-	MEMBER_STOCK = 1 << 17,
-	MEMBER_SELF = 1 << 18,
+	MEMBER_STAND_IN = 1 << 16, // only in a path
+	MEMBER_DOUBTFUL = 1 << 17,
+	MEMBER_STOCK = 1 << 18,
+	MEMBER_SELF = 1 << 19,
 };
 
 enum holders_flag {
 	HOLDERS_LEARNING = 1 << 0,
 	HOLDERS_TRANSLATED = 1 << 1,
 	HOLDERS_RETIRED = 1 << 2,
+	HOLDERS_ASK_STAND_INS = 1 << 3,
 };
 
 // holders is what the `table` of a service with SERVICE_NO_TABLE refers to, unless that is 0.
@@ -81,6 +84,10 @@ struct holders {
 	u32 members;
 	u16 table_count;
 	u16 flags;
+	u32 guarded;   // a trie of the ports for which a SYN needs a listener; see is_guarded
+	u32 stand_ins; // unless 0, a row of MAX_STAND_INS for each member and each class of its buckets
+	u32 classes;   // a power of two; the low bits of a bucket are its class
+	u32 padding;
 	struct holder_table tables[MAX_TABLES]; // those that are not in use have a width of 0
 };
 
@@ -107,6 +114,7 @@ struct visit {
 	u16 source_port;
 	u16 cursor, hop_cursor;
 	u8 request, hop_request;
+	u8 tcp_flags;
 	bool outer6, inner6, hop6;
 	bool has_hop;
 	bool is_gue, has_private_word, is_error, is_probe;
@@ -115,6 +123,8 @@ struct visit {
 	bool missed_here; // this host looked for its connection before it asked the first holder
 	bool moves_syn;   // it is a SYN that belongs to another backend
 	bool needs_claim; // it has nowhere left to go, and a reset might end a connection that no table leads to
+	bool guarded;     // it is a SYN for a port on which this host's application listens, or just did
+	bool needs_listener;
 	bool visible;     // if this host held its connection, that would show
 };
 

@@ -13,6 +13,12 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type RedirectorAnswerSize uint32
+
+const (
+	RedirectorAnswerSizeANSWER_SIZE RedirectorAnswerSize = 128
+)
+
 type RedirectorCounter struct {
 	_       structs.HostLayout
 	Packets uint64
@@ -33,7 +39,8 @@ const (
 	RedirectorDropDROP_REWRITE_FAILED  RedirectorDrop = 8
 	RedirectorDropDROP_HOP_STALE       RedirectorDrop = 9
 	RedirectorDropDROP_UNCLAIMED       RedirectorDrop = 10
-	RedirectorDropDROP_REASONS         RedirectorDrop = 11
+	RedirectorDropDROP_NOT_LISTENING   RedirectorDrop = 11
+	RedirectorDropDROP_REASONS         RedirectorDrop = 12
 )
 
 type RedirectorHeader struct {
@@ -57,8 +64,9 @@ type RedirectorHeader struct {
 type RedirectorHolderLimit uint32
 
 const (
-	RedirectorHolderLimitMAX_TABLES  RedirectorHolderLimit = 3
-	RedirectorHolderLimitMAX_COLUMNS RedirectorHolderLimit = 16
+	RedirectorHolderLimitMAX_TABLES    RedirectorHolderLimit = 3
+	RedirectorHolderLimitMAX_COLUMNS   RedirectorHolderLimit = 16
+	RedirectorHolderLimitMAX_STAND_INS RedirectorHolderLimit = 3
 )
 
 type RedirectorHolderTable struct {
@@ -77,23 +85,29 @@ type RedirectorHolders struct {
 	Members    uint32
 	TableCount uint16
 	Flags      uint16
+	Guarded    uint32
+	StandIns   uint32
+	Classes    uint32
+	Padding    uint32
 	Tables     [3]RedirectorHolderTable
 }
 
 type RedirectorHoldersFlag uint32
 
 const (
-	RedirectorHoldersFlagHOLDERS_LEARNING   RedirectorHoldersFlag = 1
-	RedirectorHoldersFlagHOLDERS_TRANSLATED RedirectorHoldersFlag = 2
-	RedirectorHoldersFlagHOLDERS_RETIRED    RedirectorHoldersFlag = 4
+	RedirectorHoldersFlagHOLDERS_LEARNING      RedirectorHoldersFlag = 1
+	RedirectorHoldersFlagHOLDERS_TRANSLATED    RedirectorHoldersFlag = 2
+	RedirectorHoldersFlagHOLDERS_RETIRED       RedirectorHoldersFlag = 4
+	RedirectorHoldersFlagHOLDERS_ASK_STAND_INS RedirectorHoldersFlag = 8
 )
 
 type RedirectorMemberFlag uint32
 
 const (
-	RedirectorMemberFlagMEMBER_DOUBTFUL RedirectorMemberFlag = 65536
-	RedirectorMemberFlagMEMBER_STOCK    RedirectorMemberFlag = 131072
-	RedirectorMemberFlagMEMBER_SELF     RedirectorMemberFlag = 262144
+	RedirectorMemberFlagMEMBER_STAND_IN RedirectorMemberFlag = 65536
+	RedirectorMemberFlagMEMBER_DOUBTFUL RedirectorMemberFlag = 131072
+	RedirectorMemberFlagMEMBER_STOCK    RedirectorMemberFlag = 262144
+	RedirectorMemberFlagMEMBER_SELF     RedirectorMemberFlag = 524288
 )
 
 type RedirectorPeer struct {
@@ -115,11 +129,14 @@ const (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	RedirectorMapAnswers           = "answers"
 	RedirectorMapCounters          = "counters"
 	RedirectorMapImages            = "images"
+	RedirectorMapPaths             = "paths"
 	RedirectorMapShortcuts         = "shortcuts"
 	RedirectorMapTrustedUntil      = "trusted_until"
 	RedirectorProgRedirector       = "redirector"
+	RedirectorVarExportAnswerSize  = "export_answer_size"
 	RedirectorVarExportDrop        = "export_drop"
 	RedirectorVarExportHeader      = "export_header"
 	RedirectorVarExportHolderLimit = "export_holder_limit"
@@ -184,8 +201,10 @@ type RedirectorProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type RedirectorMapSpecs struct {
+	Answers      *ebpf.MapSpec `ebpf:"answers"`
 	Counters     *ebpf.MapSpec `ebpf:"counters"`
 	Images       *ebpf.MapSpec `ebpf:"images"`
+	Paths        *ebpf.MapSpec `ebpf:"paths"`
 	Shortcuts    *ebpf.MapSpec `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.MapSpec `ebpf:"trusted_until"`
 }
@@ -194,6 +213,7 @@ type RedirectorMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type RedirectorVariableSpecs struct {
+	ExportAnswerSize  *ebpf.VariableSpec `ebpf:"export_answer_size"`
 	ExportDrop        *ebpf.VariableSpec `ebpf:"export_drop"`
 	ExportHeader      *ebpf.VariableSpec `ebpf:"export_header"`
 	ExportHolderLimit *ebpf.VariableSpec `ebpf:"export_holder_limit"`
@@ -229,16 +249,20 @@ func (o *RedirectorObjects) Close() error {
 //
 // It can be passed to LoadRedirectorObjects or ebpf.CollectionSpec.LoadAndAssign.
 type RedirectorMaps struct {
+	Answers      *ebpf.Map `ebpf:"answers"`
 	Counters     *ebpf.Map `ebpf:"counters"`
 	Images       *ebpf.Map `ebpf:"images"`
+	Paths        *ebpf.Map `ebpf:"paths"`
 	Shortcuts    *ebpf.Map `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.Map `ebpf:"trusted_until"`
 }
 
 func (m *RedirectorMaps) Close() error {
 	return _RedirectorClose(
+		m.Answers,
 		m.Counters,
 		m.Images,
+		m.Paths,
 		m.Shortcuts,
 		m.TrustedUntil,
 	)
@@ -248,6 +272,7 @@ func (m *RedirectorMaps) Close() error {
 //
 // It can be passed to LoadRedirectorObjects or ebpf.CollectionSpec.LoadAndAssign.
 type RedirectorVariables struct {
+	ExportAnswerSize  *ebpf.Variable `ebpf:"export_answer_size"`
 	ExportDrop        *ebpf.Variable `ebpf:"export_drop"`
 	ExportHeader      *ebpf.Variable `ebpf:"export_header"`
 	ExportHolderLimit *ebpf.Variable `ebpf:"export_holder_limit"`
