@@ -13,6 +13,7 @@ import (
 	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
 	"fairlead/internal/config"
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -24,7 +25,8 @@ const tickTime = 200 * time.Millisecond
 // than what the kernel holds if the last one could not be stored.
 const answerTime = time.Second
 
-// agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter, trust and passStarted.
+// agent is the state of the loop. Other goroutines use only the connection, the follower, the reporter, the channels
+// and passStarted.
 type agent struct {
 	connection
 	file string
@@ -34,6 +36,8 @@ type agent struct {
 	follower     *follow.Follower
 	reporter     *reporter
 	reloadInside chan struct{}
+	// judged says that probes have found something new, and listened that the application's listeners have changed.
+	judged, listened chan struct{}
 	// passStarted is nil between passes.
 	passStarted atomic.Pointer[time.Time]
 
@@ -43,6 +47,7 @@ type agent struct {
 	// Each is nil on a host without that job.
 	balancer  *engine.Balancer
 	backend   *backend.Receiver
+	rerouter  *rerouter
 	announcer *announcer
 	labels    nodeLabels
 
@@ -61,11 +66,13 @@ func (a *agent) open() (err error) {
 		if a.backend, err = openBackend(a.cfg, a.log); err != nil {
 			return err
 		}
-		a.reporter.watcher = a.backend.NewWatcher(a.cfg.Grace)
+		a.reporter.backend, a.reporter.watcher = a.backend, a.backend.NewWatcher(a.cfg.Grace)
 	}
 	if !slices.Contains(a.cfg.Roles, site.RoleBalancer) {
 		return nil
 	}
+	a.rerouter = a.newRerouter()
+	a.reporter.prober = a.rerouter.prober
 	if a.balancer, err = openBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
 		return err
 	}
@@ -74,13 +81,10 @@ func (a *agent) open() (err error) {
 	return err
 }
 
-// trust passes the conductor's word on to the redirector. It may be called from any goroutine.
-func (a *agent) trust(until time.Time) {
-	if a.backend == nil {
-		return
-	}
-	if err := a.backend.Trust(time.Until(until)); err != nil {
-		a.log.Debug("packets that no backend claims are dropped, and not reset", "cause", err)
+// answered passes the conductor's word on to the backend. It may be called from any goroutine.
+func (a *agent) answered(receipt *report.Receipt, sent time.Time) {
+	if a.backend != nil {
+		a.backend.Judge.Receipt(receipt, sent)
 	}
 }
 
@@ -128,10 +132,15 @@ func (a *agent) loop(ctx context.Context, opts Options) {
 		for {
 			select {
 			case <-tick.C:
-				if !a.labels.update(a.cfg.BGP, a.follower.Receipt().Labels) && !a.target.due(time.Now()) {
+				if !a.labels.update(a.cfg.BGP, a.follower.Receipt().Labels) && !a.target.due(time.Now()) && !a.replan(view.Snapshot) {
 					a.reportRoutes()
 					continue wait
 				}
+			case <-a.judged:
+				if !a.replan(view.Snapshot) {
+					continue wait
+				}
+			case <-a.listened:
 			case <-syncTimeout:
 				alone = true
 				if !view.Synced {
@@ -170,7 +179,8 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		}
 	}
 	if a.balancer != nil {
-		outcomes := a.balancer.Apply(ctx, a.target.desired)
+		a.replan(view.Snapshot)
+		outcomes := a.balancer.Apply(ctx, a.rerouter.reroute(a.target.desired))
 		if ctx.Err() != nil {
 			// Services failed only because the agent is stopping, which must not withdraw them.
 			return
@@ -181,7 +191,7 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 		a.log.Error("the kernel differs from the snapshot", "sequence", view.Snapshot.Sequence, "cause", diverged)
 	}
 	if a.announcer != nil && mayAnnounce {
-		a.announcer.apply(ctx, a.labels.narrow(a.cfg.BGP), announceable(view.Snapshot, a.cfg.Name, a.outcomes))
+		a.announcer.apply(ctx, a.labels.narrow(a.cfg.BGP), announceable(view.Snapshot, a.cfg.Name, a.outcomes), &a.rerouter.plan)
 	}
 	linger := a.cfg.Linger
 	if a.backend != nil {

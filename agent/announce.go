@@ -14,6 +14,7 @@ import (
 	"fairlead/bgp"
 	"fairlead/internal/config"
 	"fairlead/internal/envelope"
+	"fairlead/internal/failover"
 	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -36,7 +37,7 @@ func announceable(s *snapshot.Snapshot, balancer string, outcomes map[string]eng
 }
 
 // bgpState has a route for each address of the services. Services that share an address share its route.
-func bgpState(cfg *config.BGP, services []*snapshot.Service) (bgp.State, error) {
+func bgpState(cfg *config.BGP, services []*snapshot.Service, plan *failover.Plan) (bgp.State, error) {
 	var state bgp.State
 	for _, p := range cfg.Peers {
 		state.Peers = append(state.Peers, bgp.Peer{
@@ -49,20 +50,35 @@ func bgpState(cfg *config.BGP, services []*snapshot.Service) (bgp.State, error) 
 	if err := cmp.Or(canaryErr, liveErr); err != nil {
 		return state, err
 	}
-	seen := map[netip.Prefix]bool{}
+	seen, troubled := map[netip.Prefix]bool{}, map[netip.Prefix]bool{}
+	for _, svc := range services {
+		for _, prefix := range svc.Addresses {
+			troubled[prefix] = troubled[prefix] || plan.Trouble[svc.Name] != ""
+		}
+	}
 	for _, svc := range services {
 		route := live
 		if svc.Stage == site.Canary {
 			route = canary
 		}
 		for _, route.Prefix = range svc.Addresses {
-			if !seen[route.Prefix] {
-				seen[route.Prefix] = true
+			switch {
+			case seen[route.Prefix]:
+			case !troubled[route.Prefix]:
 				state.Routes = append(state.Routes, route)
+			case !plan.Withdraw:
+				state.Routes = append(state.Routes, lastResort(route))
 			}
+			seen[route.Prefix] = true
 		}
 	}
 	return state, nil
+}
+
+// lastResort makes a route worse than any other balancer's, by each attribute that a router may go by.
+func lastResort(route bgp.Route) bgp.Route {
+	route.LocalPref, route.Prepend, route.MED = 1, max(route.Prepend, route.Prepend+3), max(route.MED, route.MED+1000)
+	return route
 }
 
 // stageRoute returns all of a route but its prefix.
@@ -100,8 +116,8 @@ func newAnnouncer(cfg *config.BGP, log *slog.Logger) (*announcer, error) {
 	return &announcer{driver: driver, graceful: cfg.GracefulRestart > 0}, nil
 }
 
-func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snapshot.Service) {
-	state, err := bgpState(cfg, services)
+func (a *announcer) apply(ctx context.Context, cfg *config.BGP, services []*snapshot.Service, plan *failover.Plan) {
+	state, err := bgpState(cfg, services, plan)
 	if err == nil {
 		err = a.driver.Apply(ctx, state)
 	}

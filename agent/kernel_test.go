@@ -30,7 +30,7 @@ func TestServiceThatADriverRefusesHoldsUpNoOther(t *testing.T) {
 		t.Run(string(role), func(t *testing.T) {
 			host, peer := labtest.Namespace(t), labtest.Namespace(t)
 			labtest.Must(t, netns.Veth(host, "eth0", peer, "eth0", 0), host.AddAddress("eth0", netip.MustParsePrefix("198.51.100.2/24")))
-			a := &agent{log: slog.New(slog.NewTextHandler(t.Output(), nil)), reporter: &reporter{}, cfg: &config.Agent{
+			a := &agent{log: slog.New(slog.NewTextHandler(t.Output(), nil)), follower: &follow.Follower{}, reporter: &reporter{}, cfg: &config.Agent{
 				Name: "host", Roles: []site.Role{role}, Engines: []site.Engine{site.XDP}, Interfaces: []string{"eth0"}, State: t.TempDir(),
 			}}
 			labtest.Must(t, host.Do(a.open))

@@ -40,7 +40,7 @@ func (t target) advance(s *snapshot.Snapshot, now time.Time) target {
 	}
 
 	next := target{snapshot: s, desired: &engine.Desired{
-		Tunnel: s.Tunnel, Key: s.Key, Probers: s.Probers, Filter: s.Filter, Services: slices.Clone(s.Services),
+		Sequence: s.Sequence, Tunnel: s.Tunnel, Key: s.Key, Probers: s.Probers, Filter: s.Filter, Services: slices.Clone(s.Services),
 	}}
 	names := map[string]bool{}
 	var served []netip.Prefix

@@ -88,6 +88,8 @@ func collectAccount(s *metrics.Sink, r *account) {
 	for _, svc := range r.Services {
 		s.Flag("service_forwarded", "Whether this balancer forwards a service.", svc.Error == "", "service", svc.Name, "engine", string(svc.Engine))
 		s.Flag("service_announced", "Whether this balancer announces a service.", svc.Announced, "service", svc.Name)
+		s.Flag("service_withdrawn", "Whether this balancer turns routers away because it is cut off or stale.", svc.Trouble != "", "service", svc.Name)
+		s.Gauge("service_stand_ins", "The backends whose buckets this balancer sends to stand-ins.", float64(len(svc.StandInsFor)), "service", svc.Name)
 		s.Counter("service_packets_total", "Clients' packets forwarded.", svc.Packets, "service", svc.Name)
 		s.Counter("service_bytes_total", "Clients' bytes forwarded.", svc.Bytes, "service", svc.Name)
 	}

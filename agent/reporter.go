@@ -4,6 +4,7 @@ import (
 	"context"
 	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"fairlead/agent/internal/backend"
 	"fairlead/agent/internal/engine"
 	"fairlead/agent/internal/follow"
+	"fairlead/agent/internal/probe"
 	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -23,6 +25,8 @@ const (
 	heartbeat = time.Second
 	// For eagerTime after a new snapshot a backend reports at every tick, since changes wait for its lists.
 	eagerTime = 2 * time.Second
+	// stillTime is how long a drained backend must get no packet to say that it gets none.
+	stillTime = 2 * time.Second
 	// listingShare keeps the listing of sockets on a busy backend to one part in so many of a core.
 	listingShare = 20
 )
@@ -47,14 +51,22 @@ type reporter struct {
 	latest   atomic.Pointer[account]
 	changed  chan struct{}
 
-	prober *prober
-	// watcher is nil on a host that is no backend.
+	// prober is nil on a host that is no balancer, and the next two on one that is no backend.
+	prober  *probe.Prober
+	backend *backend.Receiver
 	watcher *backend.Watcher
 
 	cpu         backend.CPUMeter
 	usage       *site.Usage
 	usageErr    error
 	nextListing time.Time
+	// packets has the last count of each service in which the host is drained, and when that was new.
+	packets map[string]count
+}
+
+type count struct {
+	n    uint64
+	rose time.Time
 }
 
 func (r *reporter) set(a *account) {
@@ -89,8 +101,8 @@ func (r *reporter) run(ctx context.Context) {
 				pause = tickTime
 			}
 		}
-		if reached := r.prober.reached.Load(); reached != nil {
-			sent.Reached = *reached
+		if r.prober != nil {
+			addFindings(&sent, r.prober.Findings())
 		}
 		for _, flow := range r.follower.Receipt().WaitedFor {
 			if heard, closed := a.balancer.Closed[flow]; closed {
@@ -113,9 +125,31 @@ func (r *reporter) measure(a *account, report *report.Report) {
 		r.nextListing = now.Add(min(listingShare*cost, time.Minute))
 	}
 	report.Usage, report.Load = r.usage, r.cpu.Read(now)
+	report.Verdicts, report.Receiving = r.backend.Judge.Verdicts(), r.receiving(a, now)
 	if r.usageErr != nil {
 		report.Problems = append(slices.Clip(report.Problems), "cannot list connections, so changes wait: "+r.usageErr.Error())
 	}
+}
+
+// receiving names the services in which the host is drained, and has lately got packets all the same.
+func (r *reporter) receiving(a *account, now time.Time) (services []string) {
+	before, read := r.packets, sync.OnceValues(r.backend.Packets)
+	r.packets = map[string]count{}
+	for _, svc := range a.snapshot.Services {
+		if !slices.ContainsFunc(svc.Backends, func(b snapshot.Backend) bool { return b.Name == a.Name && b.Drain.Done }) {
+			continue
+		}
+		counts, err := read()
+		last, known := before[svc.Name]
+		if !known || err != nil || last.n != counts[svc.Name] {
+			last = count{counts[svc.Name], now}
+		}
+		r.packets[svc.Name] = last
+		if now.Sub(last.rose) < stillTime {
+			services = append(services, svc.Name)
+		}
+	}
+	return services
 }
 
 // cpuTime returns the processor time that f takes. The clock would also count a pause of the whole process.

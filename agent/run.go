@@ -56,7 +56,10 @@ func Run(ctx context.Context, opts Options) (err error) {
 	}
 	defer unlock()
 
-	a := &agent{file: opts.File, run: rand.Text()[:10], cfg: cfg, log: log, reloadInside: make(chan struct{}, 1)}
+	a := &agent{
+		file: opts.File, run: rand.Text()[:10], cfg: cfg, log: log,
+		reloadInside: make(chan struct{}, 1), judged: make(chan struct{}, 1), listened: make(chan struct{}, 1),
+	}
 	if err := a.connect(cfg); err != nil {
 		return err
 	}
@@ -64,7 +67,6 @@ func Run(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 	a.reporter = &reporter{follower: a.follower, changed: make(chan struct{}, 1)}
-	a.reporter.prober = &prober{follower: a.follower, sources: cfg.Addresses, changed: func() { wait.Wake(a.reporter.changed) }}
 	defer func() { err = errors.Join(err, a.close()) }()
 	if err := a.open(); err != nil {
 		return err
@@ -89,10 +91,16 @@ func Run(ctx context.Context, opts Options) (err error) {
 	if cfg.Services != "" {
 		a.startConductor(ctx, group, opts.Conductor)
 	}
-	group.Go(func() error { a.follower.Run(ctx, a.trust); return nil })
+	group.Go(func() error { a.follower.Run(ctx, a.answered); return nil })
 	group.Go(func() error { a.reporter.run(ctx); return nil })
 	if a.balancer != nil {
-		group.Go(func() error { a.reporter.prober.run(ctx); return nil })
+		group.Go(func() error { a.rerouter.prober.Run(ctx); return nil })
+	}
+	if a.backend != nil {
+		group.Go(func() error {
+			a.backend.Judge.Run(ctx, func() { wait.Wake(a.reporter.changed) }, func() { wait.Wake(a.listened) })
+			return nil
+		})
 	}
 	if ctx.Err() == nil {
 		log.Info("agent is running", "name", cfg.Name, "roles", cfg.Roles)

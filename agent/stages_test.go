@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"fairlead/internal/config"
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -21,7 +22,7 @@ func TestRoutesCarryTheAttributesOfTheirStage(t *testing.T) {
 			Canary: config.RouteAttributes{Communities: []string{"65000:2"}, Prepend: 2},
 			Live:   config.RouteAttributes{MED: 10, LocalPref: 200},
 		},
-	}, []*snapshot.Service{at(site.Canary, "192.0.2.1/32"), at(site.Live, "192.0.2.2/32"), at(site.Live, "192.0.2.2/32"), at("", "192.0.2.3/32")})
+	}, []*snapshot.Service{at(site.Canary, "192.0.2.1/32"), at(site.Live, "192.0.2.2/32"), at(site.Live, "192.0.2.2/32"), at("", "192.0.2.3/32")}, &failover.Plan{})
 	if err != nil {
 		t.Fatal(err)
 	}

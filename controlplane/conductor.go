@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"net/http"
 	"slices"
 	"sync"
@@ -196,13 +197,12 @@ func (c *conductor) gatherHealth(draft *view) {
 		c.checked.spec, c.checked.snapshot = draft.Spec, draft.Snapshot
 		c.monitor.Set(draft.Checked())
 	}
-	verdicts := []map[site.Membership]site.Verdict{c.monitor.Verdicts()}
+	draft.Probers, draft.Health, draft.Catalog = c.monitor.Probers(), c.monitor.Verdicts(), map[site.Membership]site.Verdict{}
 	for _, l := range c.links {
 		if judged := l.verdicts.Load(); judged != nil {
-			verdicts = append(verdicts, *judged)
+			maps.Copy(draft.Catalog, *judged)
 		}
 	}
-	draft.Probers, draft.Health = c.monitor.Probers(), decide.WorstOf(verdicts...)
 }
 
 // save stores a draft. A full disk does not keep a lone conductor from taking a failed backend out: the write is

@@ -47,7 +47,7 @@ func (v *view) complete(status *api.ServiceStatus, svc *snapshot.Service) {
 	status.Progress, status.TwoSlots = v.Progress[svc.Name], v.TwoSlots(svc)
 	for i := range status.Backends {
 		b := &status.Backends[i]
-		verdict := v.Health[site.Membership{Service: svc.Name, Backend: b.Address}]
+		verdict := v.Verdict(svc.Name, &svc.Backends[i])
 		b.Health = verdict.State
 		b.Connections, _ = v.Connections(svc.Name, &svc.Backends[i])
 		if b.Health != site.Up {

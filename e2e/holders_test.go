@@ -24,12 +24,12 @@ func holdersSite(t *testing.T, options lab.Options, keys lab.Keys, backends ...s
 	return s, s.traffic(lab.Load{Busy: 20, Idle: 280, Interval: 200 * time.Millisecond})
 }
 
-// block has backends drop what the conductor sends them: to one TCP port, or with "" everything.
+// block has hosts drop all that comes to a TCP port, and so every check of it, or with "" all that the conductor sends.
 func (s *testSite) block(port string, backends ...*lab.Host) (lift func()) {
 	s.t.Helper()
 	rule := []string{"INPUT", "-s", s.Conductor.IPv4.String(), "-j", "DROP"}
 	if port != "" {
-		rule = append(rule, "-p", "tcp", "--dport", port)
+		rule = []string{"INPUT", "-p", "tcp", "--dport", port, "-j", "DROP"}
 	}
 	edit := func(verb string) {
 		for _, h := range backends {

@@ -365,6 +365,7 @@ func holdersOfOtherFamily(t *testing.T, s *hopSite) {
 // imageChangesInMidWalk carries a frame from program to program, so that it can hold it up.
 func imageChangesInMidWalk(t *testing.T, s *hopSite) {
 	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
+		s.b.restart(t) // which forgets the flow's shortcut
 		s.steerLists(t, kind, nil, bucket{s.b, s.c, s.a})
 		_, asked := s.b.runOn(t, strayFrame(kind, v6, s.b))
 		_, returned := s.c.runOn(t, asked)

@@ -84,7 +84,7 @@ func awaitDrain(cmd *cobra.Command, client *api.Client, request *api.DrainReques
 	case own == nil:
 		return fmt.Errorf("the drain of %s was lifted; it is in service again", result.Host)
 	case own.Overdue:
-		return statusError{exitDeadline, fmt.Errorf("the deadline passed and %s has not withdrawn its routes; 'fairlead status' may say why", result.Host)}
+		return statusError{exitDeadline, fmt.Errorf("the deadline passed and %s is not drained: %s; 'fairlead status' may say why", result.Host, own.Waiting)}
 	case own.Expired:
 		return statusError{exitDeadline, fmt.Errorf("the deadline passed before %s was empty, and cost %s", result.Host, decide.Count(own.Evicted, own.AtMost))}
 	}

@@ -33,21 +33,3 @@ func (s *State) Checked() *site.Spec {
 	}
 	return &all
 }
-
-// WorstOf merges sets of verdicts: a backend is up only if none says otherwise.
-func WorstOf(sets ...map[site.Membership]site.Verdict) map[site.Membership]site.Verdict {
-	rank := []site.HealthState{"", site.Up, site.Failing, site.Dead}
-	worst := map[site.Membership]site.Verdict{}
-	for _, verdicts := range sets {
-		for m, verdict := range verdicts {
-			kept := worst[m]
-			suspect := kept.Suspect || verdict.Suspect
-			if slices.Index(rank, verdict.State) > slices.Index(rank, kept.State) {
-				kept = verdict
-			}
-			kept.Suspect = suspect
-			worst[m] = kept
-		}
-	}
-	return worst
-}

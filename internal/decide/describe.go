@@ -57,6 +57,7 @@ func describeService(old, svc *snapshot.Service) []string {
 	} else {
 		note(!reflect.DeepEqual(&old.Frontend, &svc.Frontend), "settings changed")
 	}
+	note(!envelope.Same(old.Check, svc.Check), "backends' own check set")
 	note(svc.Dark && !old.Dark, "no backend is healthy")
 	note(old.Dark && !svc.Dark, "a backend is healthy again")
 	note(svc.Overwhelmed && !old.Overwhelmed, "too many backends fail to take them out")

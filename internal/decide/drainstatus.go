@@ -23,7 +23,7 @@ type DrainStatus struct {
 	Done bool `json:"done"`
 	// Waiting says what keeps it from being done, besides the connections.
 	Waiting string `json:"waiting,omitempty"`
-	// Overdue says that a balancer has not withdrawn its routes by the deadline.
+	// Overdue says that a balancer has not withdrawn its routes, or taken a backend's drain, by the deadline.
 	Overdue bool `json:"overdue,omitempty"`
 	// Expired says that a deadline cut the drain short, and Evicted how many connections that cost.
 	Expired bool   `json:"expired,omitempty"`
@@ -39,7 +39,7 @@ const withdrawalTime = 5 * time.Second
 func (s *State) Drains(now time.Time) []DrainStatus {
 	all := []DrainStatus{}
 	for _, d := range s.Snapshot.Overrides.Drains {
-		status := s.backendDrain(&d)
+		status := s.backendDrain(&d, now)
 		switch a := s.drainedBalancer(&d); {
 		case a == nil || a.Silent || !status.Done:
 		case announces(a, &d):
@@ -63,7 +63,7 @@ func announces(a *Agent, d *site.Drain) bool {
 }
 
 // backendDrain returns the progress of a drain in the services of which its host is a backend.
-func (s *State) backendDrain(d *site.Drain) DrainStatus {
+func (s *State) backendDrain(d *site.Drain, now time.Time) DrainStatus {
 	status := DrainStatus{Drain: *d, Done: true}
 	for i := range s.Snapshot.Services {
 		svc := &s.Snapshot.Services[i]
@@ -79,12 +79,33 @@ func (s *State) backendDrain(d *site.Drain) DrainStatus {
 				status.Waiting = cmp.Or(status.Waiting, s.obstacle(svc, b))
 			}
 			status.Done = status.Done && b.Drain.Done && s.Settled >= b.Drain.Sequence
+			if balancer := s.staleSender(svc, b, now); balancer != "" {
+				status.Done, status.Overdue = false, now.After(b.Drain.Deadline)
+				status.Waiting = "balancer " + balancer + " has not taken the change, and may still send it packets"
+			}
 		}
 	}
 	if !status.Done && status.Connections == 0 {
 		status.Waiting = cmp.Or(status.Waiting, "waiting for the agents")
 	}
 	return status
+}
+
+// staleSender names a balancer that was left behind and may still send packets to a backend whose drain is done. One
+// that probes the backend learns of that from its answer, and the backend then shows that no packet comes.
+func (s *State) staleSender(svc *snapshot.Service, b *snapshot.Backend, now time.Time) string {
+	if !b.Drain.Done || b.Down {
+		return ""
+	}
+	host := s.Agent(b.Name)
+	spared := host != nil && !host.quiet && host.Has(report.FailsOver) && host.applied >= b.Drain.Sequence && !slices.Contains(host.Receiving, svc.Name)
+	for _, name := range s.Abandoned {
+		a := s.Agent(name)
+		if a.Is(site.RoleBalancer) && a.applied < b.Drain.Sequence && now.Sub(a.advanced) < staleTime && (!spared || !a.Has(report.FailsOver)) {
+			return name
+		}
+	}
+	return ""
 }
 
 // obstacle says what keeps a draining backend in a service besides its connections, if anything.

@@ -90,7 +90,7 @@ func (s *step) dead(backend int) bool {
 		return b.Down && (e.Silent || udp)
 	case udp:
 		// A new flow visits every holder, so a dead one cannot be waited for.
-		return e.Quiet && s.in.Reach[b.Address] >= unreached
+		return e.Quiet && s.in.reach(b) >= unreached
 	}
-	return e.Silent && s.in.Reach[b.Address] == unreachable
+	return e.Silent && s.in.reach(b) == unreachable
 }

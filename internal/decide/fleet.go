@@ -31,11 +31,17 @@ type Fleet struct {
 	OlderBalancers []string
 	// Incomplete says that the roster was lost a moment ago, so that some agents may be missing from it.
 	Incomplete bool
-	// Reach is what the balancers say of the backends that the conductor has lost, and Isolated that it suspects itself.
-	Reach    map[netip.Addr]reach
+	// Isolated says that the conductor suspects itself.
 	Isolated bool
-	// probes are what it asks them, and wavering marks the hosts of services in which a backend may be about to fail.
-	probes   []netip.Addr
+	// missed has the backends that some balancer gets no answer from, and probedAt the newest snapshot that one probes by.
+	missed   map[netip.Addr]reach
+	probedAt uint64
+	// failsOver says that some agent probes or judges itself, and ownVerdicts has what backends say of themselves.
+	failsOver   bool
+	ownVerdicts map[site.Membership]site.Verdict
+	// sound names up to two balancers that routers can rely on.
+	sound []string
+	// wavering marks the hosts of services in which connections may be about to go, or have gone, where no table leads.
 	wavering map[string]bool
 	// straying says that a connection may just have opened where no table leads.
 	straying bool
@@ -71,11 +77,12 @@ func (s *State) Observe(roll Roll) {
 	}
 	s.observeEntries()
 	s.presumeAgents()
-	s.observeDoubts()
+	s.observeProbes()
+	s.observeDoubts(roll.now)
 	for i := range s.Agents {
 		s.observeProgress(&s.Agents[i], roll.now)
 	}
-	s.straying = s.mayStray(roll.now)
+	s.straying, s.sound = s.mayStray(roll.now), s.soundBalancers()
 	if s.Isolated {
 		s.Warnings = append(s.Warnings, "the conductor hears few of its agents, and so suspects itself: changes wait, and it takes out no backend that the balancers may still reach")
 	}
@@ -90,6 +97,7 @@ func (s *State) observeAgent(a *Agent, now time.Time) {
 	a.Silent = now.Sub(a.Seen) > s.AgentTimeout
 	a.quiet = a.Silent || now.Sub(a.Seen) > quietTime
 	older := !a.Has(report.FollowsHolders)
+	s.failsOver = s.failsOver || a.Has(report.FailsOver)
 	if !a.Silent {
 		s.observeServices(a)
 		if older && a.Is(site.RoleBalancer) {

@@ -66,12 +66,12 @@ func (s *step) judgeHealth() {
 
 // verdict returns a backend's health, with an empty state if its checks have yet to say.
 func (s *step) verdict(backend int) site.Verdict {
-	v := s.in.Health[site.Membership{Service: s.svc.Name, Backend: s.svc.Backends[backend].Address}]
+	v := s.in.Verdict(s.svc.Name, &s.svc.Backends[backend])
 	fresh := s.was[backend] == nil
 	switch {
 	case v.State == "" && ((s.cfg.Health == nil && !s.cfg.FromCatalog()) || (fresh && s.in.instant)):
 		v.State = site.Up
-	case s.in.Isolated && s.evidence[backend].Quiet && s.in.Reach[s.svc.Backends[backend].Address] < unreached:
+	case s.in.Isolated && s.evidence[backend].Quiet && s.in.reach(&s.svc.Backends[backend]) < unreached:
 		// The conductor suspects itself, so it keeps what it knew.
 		v.State = ""
 	case v.State == site.Failing && s.evidence[backend].Silent:

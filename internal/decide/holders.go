@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -40,6 +41,7 @@ func (s *step) swap(bucket int, backend uint16) {
 	if old := t.Current[bucket]; old != none && !s.evicts(old, s.evidence[old].own, bucket, s.sequence) {
 		holders = slices.Insert(holders, 0, old)
 	}
+	holders = s.addStandIns(holders, bucket, backend)
 	// The fullest are asked first, and if a failure overfills the list, the emptiest goes.
 	slices.SortStableFunc(holders, func(a, b uint16) int { return cmp.Compare(s.evidence[b].own[bucket], s.evidence[a].own[bucket]) })
 	most := snapshot.MaxHolders
@@ -48,6 +50,33 @@ func (s *step) swap(bucket int, backend uint16) {
 	}
 	t.set(bucket, backend, holders[:min(len(holders), most)], s.sequence)
 	s.moved = true
+}
+
+// addStandIns adds those of a bucket whose current backend has failed, since balancers may have sent them connections
+// already. It stops at the first that no balancer is known to have given up on.
+func (s *step) addStandIns(holders []uint16, bucket int, next uint16) []uint16 {
+	failed := s.table.Current[bucket]
+	if failed == none || !s.svc.Backends[failed].Down || s.was[failed] == nil || s.was[failed].ProbedSince == 0 ||
+		!s.old.Direct || reshaped(&s.old.Frontend, &s.svc.Frontend) != "" {
+		return holders
+	}
+	if s.standIns == nil {
+		s.standIns = new(failover.NewStandIns(s.old, s.old.AllSlots().Current))
+	}
+	for _, was := range s.standIns.Of(uint16(find(s.old.Backends, s.svc.Backends[failed].Address)), bucket) {
+		if was == none || len(holders) >= plannedHolders {
+			break
+		}
+		// A backend with a weight is never forgotten in one step.
+		standIn := uint16(find(s.svc.Backends, s.old.Backends[was].Address))
+		if standIn != next && !slices.Contains(holders, standIn) {
+			holders = append(holders, standIn)
+		}
+		if !s.svc.Backends[standIn].Down {
+			break
+		}
+	}
+	return holders
 }
 
 // evicts reports whether a backend leaves a bucket whatever it holds there: it is dead, or its own drain has had its time.

@@ -3,6 +3,7 @@ package decide
 import (
 	"fmt"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
@@ -152,7 +153,8 @@ func TestAHolderLeavesAsDeadOnlyWhenTheBalancersCannotReachIt(t *testing.T) {
 				udp(site.Connected)(svc)
 			}
 		})
-		w.in.Redirectors["a"], w.in.Reach = Redirector{Quiet: true, Silent: c.silent}, map[netip.Addr]reach{address('a'): c.reach}
+		w.in.Redirectors["a"], w.in.missed = Redirector{Quiet: true, Silent: c.silent}, map[netip.Addr]reach{address('a'): c.reach}
+		w.in.failsOver, w.in.probedAt = true, math.MaxUint64
 		w.judge(site.Dead, "a")
 		w.decide()
 		w.wantBuckets(c.want)
@@ -167,9 +169,12 @@ func TestAConductorThatHearsFewAgentsChangesNothing(t *testing.T) {
 		svc := valid("web", "abcd")
 		s, roster := newConductor(t, 1, svc), NewRoster(nil, start)
 		tell := func(name string, role site.Role, now time.Time) {
-			r := report.Report{Name: name, Roles: []site.Role{role}, Features: report.Features(), Applied: s.Snapshot.ID, Reached: map[netip.Addr]bool{}}
-			for _, probed := range s.Receipt(&r).Probe {
-				r.Reached[probed] = c.reached || probed == address('d')
+			r := report.Report{Name: name, Roles: []site.Role{role}, Features: report.Features(), Applied: s.Snapshot.ID}
+			if role == site.RoleBalancer {
+				r.Probes = report.Probes{Sequence: s.Snapshot.Sequence, Answering: true}
+				if !c.reached && now.Sub(start) >= 5*time.Second {
+					r.Probes.Silent = []netip.Addr{address('a'), address('b'), address('c')}
+				}
 			}
 			if _, err := roster.Record(s, &r, now); err != nil {
 				t.Fatal(err)

@@ -37,6 +37,8 @@ type Agent struct {
 	advanced time.Time
 	// rejoined is when it last caught up after changes had gone on without it.
 	rejoined time.Time
+	// stoodIn has, by service, when it last reported that it used stand-ins. It is never changed.
+	stoodIn map[string]time.Time
 	// earlierRun is the one before the report's, and twinned is when such a run last reported again.
 	earlierRun string
 	twinned    time.Time
@@ -91,8 +93,32 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 	if (known && a.advanced.Sub(old.advanced) > s.AgentTimeout) || (!known && 0 < a.applied && a.applied < published) {
 		a.rejoined = now
 	}
+	a.noteStandIns(old.stoodIn)
 	r.agents[a.Name] = a
-	return !known || a.applied != old.applied || a.listedAt() != old.listedAt(), nil
+	return !known || a.applied != old.applied || a.listedAt() != old.listedAt() || !a.sameFindings(&old), nil
+}
+
+func (a *Agent) noteStandIns(before map[string]time.Time) {
+	a.stoodIn = nil
+	for _, svc := range a.Services {
+		at := before[svc.Name]
+		if svc.StandInsFor != nil {
+			at = a.Seen
+		}
+		if a.Seen.Sub(at) > learnTime {
+			continue
+		}
+		if a.stoodIn == nil {
+			a.stoodIn = map[string]time.Time{}
+		}
+		a.stoodIn[svc.Name] = at
+	}
+}
+
+func (a *Agent) sameFindings(old *Agent) bool {
+	return slices.Equal(a.Probes.Silent, old.Probes.Silent) && slices.Equal(a.Probes.Unanswered, old.Probes.Unanswered) &&
+		len(a.stoodIn) == len(old.stoodIn) &&
+		maps.EqualFunc(a.Verdicts, old.Verdicts, func(a, b report.Verdict) bool { return a.State == b.State })
 }
 
 // carryOn keeps what only the agent's earlier reports show.

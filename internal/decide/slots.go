@@ -51,7 +51,7 @@ func (s *step) chooseSlots() {
 	for i := range svc.Backends {
 		switch b, e := &svc.Backends[i], &s.evidence[i]; {
 		case svc.ListsSince == 0 || !e.agent:
-		case e.Silent && !s.in.Isolated, e.Quiet && b.Down:
+		case e.Silent && !s.in.Isolated, b.Down && (e.Quiet || s.in.reach(b) >= unreached):
 			b.Agent = snapshot.AgentUnheard
 		default:
 			b.Agent = snapshot.AgentHeard

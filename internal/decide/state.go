@@ -35,7 +35,8 @@ type Inputs struct {
 	Overrides site.Overrides
 
 	Probers []netip.Addr
-	Health  map[site.Membership]site.Verdict
+	// Health has the verdicts of the conductor's own checks, and Catalog those of a source. Verdict weighs them.
+	Health, Catalog map[site.Membership]site.Verdict
 	// Load is set for one decision in each round of load feedback.
 	Load *Load
 	// NextKey is set for the one decision that starts a change of key.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -28,6 +29,8 @@ type step struct {
 	gone, charged []bool
 	// table is nil until editTable, since a maglev table is not built for a service in which nothing goes on.
 	table *lists
+	// standIns are those of the old table, once a backend has failed.
+	standIns *failover.StandIns
 	// moved says that a bucket has got another current backend.
 	moved    bool
 	progress Progress
@@ -39,6 +42,7 @@ func (s *step) run(aliases map[netip.Addr]netip.Addr) {
 		s.old = nil
 	}
 	s.listBackends(aliases)
+	s.chooseProbes()
 	s.judgeHealth()
 	if s.old != nil {
 		s.svc.Current, s.svc.Previous = s.carryList(s.old.Current), s.carryList(s.old.Previous)

@@ -141,6 +141,18 @@ func (m *Monitor) setTunnels() {
 	m.tunnels = tunnels
 }
 
+// Recheck runs a backend's check at once, for one who has reason to think that its state has changed. That one result is
+// the verdict, whatever Rise and Fall say.
+func (m *Monitor) Recheck(member site.Membership) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if c := m.members[member]; c != nil && !m.closed {
+		c.stop()
+		c.decisive = true
+		m.start(c, time.Now(), 0, 1)
+	}
+}
+
 // Verdicts returns the verdict of every checked backend that has one yet, or is suspect.
 func (m *Monitor) Verdicts() map[site.Membership]site.Verdict {
 	m.mu.Lock()
@@ -189,6 +201,8 @@ func (m *Monitor) Close() {
 type check struct {
 	target
 	tally tally
+	// decisive says that the next result settles the verdict.
+	decisive bool
 	// slot is the place of the coming probe in the check's cycle.
 	slot   time.Time
 	timer  *time.Timer
@@ -261,8 +275,11 @@ func (m *Monitor) run(ctx context.Context, c *check, ahead bool) {
 }
 
 func (m *Monitor) record(c *check, got result, now time.Time) {
-	was := c.tally
-	c.tally = c.tally.add(got, c.Rise, c.Fall, now)
+	was, rise, fall := c.tally, c.Rise, c.Fall
+	if c.decisive {
+		rise, fall, c.decisive = 1, 1, false
+	}
+	c.tally = c.tally.add(got, rise, fall, now)
 	if c.tally.State != was.State || c.tally.suspect() != was.suspect() {
 		m.log.Debug("health changed", "backend", c.address, "state", c.tally.State, "cause", c.tally.Cause)
 		m.notify()

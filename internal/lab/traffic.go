@@ -3,11 +3,13 @@ package lab
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -63,7 +65,9 @@ type Report struct {
 	Renewed int
 	// Opened and Refused count the short connections that worked and failed.
 	Opened, Refused int
-	LongestPause    time.Duration
+	// Rejected counts those of Refused whose SYN drew a reset.
+	Rejected     int
+	LongestPause time.Duration
 	// SlowestNew is the longest that a short connection took to work.
 	SlowestNew time.Duration
 	// ByBackend counts the long-lived connections that are alive, and
@@ -92,12 +96,12 @@ type Traffic struct {
 	abort, finish      context.CancelFunc
 	workers            sync.WaitGroup
 
-	mu           sync.Mutex
-	opened       map[string]int
-	slowestNew   time.Duration
-	refused      int
-	renewed      int
-	firstFailure error
+	mu                sync.Mutex
+	opened            map[string]int
+	slowestNew        time.Duration
+	refused, rejected int
+	renewed           int
+	firstFailure      error
 }
 
 type stream struct {
@@ -221,6 +225,9 @@ func (t *Traffic) openShort() {
 func (t *Traffic) refuse(err error) {
 	t.locked(func() {
 		t.refused++
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			t.rejected++
+		}
 		t.firstFailure = cmp.Or(t.firstFailure, err)
 	})
 }
@@ -230,7 +237,7 @@ func (t *Traffic) Report() Report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := Report{
-		Refused: t.refused, Renewed: t.renewed, FirstFailure: t.firstFailure, SlowestNew: t.slowestNew,
+		Refused: t.refused, Rejected: t.rejected, Renewed: t.renewed, FirstFailure: t.firstFailure, SlowestNew: t.slowestNew,
 		ByBackend: map[string]int{}, OpenedByBackend: map[string]int{},
 	}
 	for backend, n := range t.opened {

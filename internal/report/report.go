@@ -21,13 +21,15 @@ const (
 	DetailsEntries Feature = "entry-details"
 	// NamesSources says that its reports have Sources.
 	NamesSources Feature = "tunnel-sources"
-	// FollowsHolders says that as a backend it follows lists of holders, and as a balancer answers Receipt.Probe.
+	// FollowsHolders says that as a backend it follows lists of holders, and as a balancer leaves that to them.
 	FollowsHolders Feature = "holders"
+	// FailsOver says that as a backend it judges itself and answers probes, and as a balancer probes and uses stand-ins.
+	FailsOver Feature = "failover"
 )
 
 // Features returns those of this version.
 func Features() []Feature {
-	return []Feature{KeepsIntent, DetailsEntries, NamesSources, FollowsHolders}
+	return []Feature{KeepsIntent, DetailsEntries, NamesSources, FollowsHolders, FailsOver}
 }
 
 // Report is what an agent tells the conductor.
@@ -67,12 +69,37 @@ type Report struct {
 	Problems []string `json:"problems,omitempty"`
 	// Usage is set by a backend once it has listed its connections.
 	Usage *site.Usage `json:"usage,omitempty"`
-	// Reached says whether each address of the last Receipt.Probe answers through the tunnel, once that is known.
-	Reached map[netip.Addr]bool `json:"reached,omitempty"`
+	// Verdicts are a backend's on itself, by service.
+	Verdicts map[string]Verdict `json:"verdicts,omitempty"`
+	// Receiving names the services in which a backend is drained and still gets packets.
+	Receiving []string `json:"receiving,omitempty"`
+	// Probes is what a balancer's probes show.
+	Probes Probes `json:"probes,omitzero"`
 	// Closed has the flows of the last Receipt.WaitedFor that a balancer has seen close.
 	Closed []Entry `json:"closed,omitempty"`
 	// Load is the host's CPU use, from 0 to 1.
 	Load *float64 `json:"load,omitempty"`
+}
+
+// Verdict is the outcome of a backend's own checks of a service. See site.Verdict.
+type Verdict struct {
+	State   site.HealthState `json:"state"`
+	Since   time.Time        `json:"since,omitzero"`
+	Cause   string           `json:"cause,omitempty"`
+	Suspect bool             `json:"suspect,omitempty"`
+	// Unproven says that the check which fails has never passed since the agent started.
+	Unproven bool `json:"unproven,omitempty"`
+}
+
+// Probes lists the backends that do not answer a balancer. All others that the snapshot has it probe do.
+type Probes struct {
+	// Sequence is that snapshot.
+	Sequence uint64 `json:"sequence"`
+	// Silent are those that should answer. Unanswered are those that never have, which may be for a firewall.
+	Silent     []netip.Addr `json:"silent,omitempty"`
+	Unanswered []netip.Addr `json:"unanswered,omitempty"`
+	// Answering says that some other host does answer.
+	Answering bool `json:"answering,omitempty"`
 }
 
 // TrustTime is how long Receipt.Fresh holds. It spans two reports, and is shorter than default checks take from their
@@ -86,8 +113,8 @@ type Receipt struct {
 	// Fresh says that the agent has the newest snapshot, and that none of its tables is about to change unprepared.
 	// For TrustTime from when it sent the report, its redirector may reset a connection that no backend claims.
 	Fresh bool `json:"fresh,omitempty"`
-	// Probe lists the backends that a balancer should probe: those that the conductor has lost, and one that it has not.
-	Probe []netip.Addr `json:"probe,omitempty"`
+	// Covered says that some other balancer announces every live service, is up to date and has no trouble.
+	Covered bool `json:"covered,omitempty"`
 	// WaitedFor has the flows of every balancer's Service.WaitedFor.
 	WaitedFor []site.Flow `json:"waited_for,omitempty"`
 	// Labels are those of the Kubernetes node that has the agent's name. They are nil if no such node is known.
@@ -102,6 +129,10 @@ type Service struct {
 	Announced bool `json:"announced"`
 	// Error says why the service is not forwarded.
 	Error string `json:"error,omitempty"`
+	// Trouble says why the balancer has withdrawn its routes or, if it is still Announced, made them less attractive.
+	Trouble string `json:"trouble,omitempty"`
+	// StandInsFor names the backends whose buckets it sends to stand-ins.
+	StandInsFor []string `json:"stand_ins_for,omitempty"`
 	// Note says why it runs otherwise than configured.
 	Note    string `json:"note,omitempty"`
 	Packets uint64 `json:"packets"`
@@ -169,7 +200,7 @@ func (r *Report) Has(feature Feature) bool { return slices.Contains(r.Features, 
 // Brief returns the report without the long lists that only decisions need.
 func (r *Report) Brief() Report {
 	brief := *r
-	brief.Usage, brief.Reached, brief.Closed, brief.Services = nil, nil, nil, slices.Clone(r.Services)
+	brief.Usage, brief.Verdicts, brief.Closed, brief.Services = nil, nil, nil, slices.Clone(r.Services)
 	for i := range brief.Services {
 		brief.Services[i].WaitedFor = nil
 	}

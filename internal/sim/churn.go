@@ -31,7 +31,7 @@ type Churn struct {
 	LongLife  time.Duration
 	// AgentLag and ReportLag are the longest that a snapshot and a report take to arrive. Reports overtake each other.
 	AgentLag, ReportLag time.Duration
-	// Faults adds wrong verdicts, deaths, partitions, paused agents and lost state.
+	// Faults adds wrong verdicts, deaths, stopped applications, partitions, paused agents and lost state.
 	Faults bool
 	// Reshapes adds changes of hash, size, kind of table and key, and Takeover starts behind another balancer.
 	Reshapes, Takeover bool
@@ -53,13 +53,14 @@ const (
 	Learning      Rule = "while connections may be unreported, none is reset"
 	Trust         Rule = "only a host that knows that its tables are the newest resets"
 	Wavering      Rule = "none resets while a backend may be about to fail"
+	StoodIn       Rule = "none resets while connections may be on stand-ins"
 	OldTable      Rule = "a change of shape keeps the old table"
 	ClosedSockets Rule = "a closed socket hides no live one"
 	SecondHop     Rule = "there is a second hop at all"
 )
 
 // Rules lists them all.
-var Rules = []Rule{Prepare, FreshReports, Grace, Lists, AskBalancers, ReportsAdd, Learning, Trust, Wavering, OldTable, ClosedSockets, SecondHop}
+var Rules = []Rule{Prepare, FreshReports, Grace, Lists, AskBalancers, ReportsAdd, Learning, Trust, Wavering, StoodIn, OldTable, ClosedSockets, SecondHop}
 
 // ChurnResult is what came of a Churn.
 type ChurnResult struct {
@@ -67,6 +68,8 @@ type ChurnResult struct {
 	Connections, Broken int
 	// Packets counts one a second for each connection. Of those that were PassedOn, Hops sums the trips between backends.
 	Packets, PassedOn, Hops int
+	// StoodIn counts the connections that opened on a stand-in.
+	StoodIn int
 	// Stalled counts those that were dropped, for TCP to send again.
 	Stalled int
 	// LongestList is the most holders that a bucket had.
@@ -80,7 +83,7 @@ type ChurnResult struct {
 func (r *ChurnResult) Add(o ChurnResult) {
 	r.Connections, r.Broken, r.Stalled = r.Connections+o.Connections, r.Broken+o.Broken, r.Stalled+o.Stalled
 	r.Packets, r.PassedOn, r.Hops = r.Packets+o.Packets, r.PassedOn+o.PassedOn, r.Hops+o.Hops
-	r.LongestList = max(r.LongestList, o.LongestList)
+	r.StoodIn, r.LongestList = r.StoodIn+o.StoodIn, max(r.LongestList, o.LongestList)
 }
 
 const balancerCount = 3
@@ -122,7 +125,7 @@ func (c Churn) Run() ChurnResult {
 	w.conductor.file = w.spec()
 	w.startConductor()
 	for n := range balancerCount {
-		w.balancers = append(w.balancers, &host{name: fmt.Sprint("lb", n), role: site.RoleBalancer})
+		w.balancers = append(w.balancers, &host{name: fmt.Sprint("lb", n), role: site.RoleBalancer, probing: probing{severed: map[int]time.Time{}}})
 	}
 	for n := range w.weights {
 		w.backends = append(w.backends, &host{name: backendName(n), role: site.RoleBackend, number: n})
@@ -188,6 +191,7 @@ func (w *churn) second() {
 		}
 	}
 	w.decide()
+	w.probe()
 	w.openAndClose()
 	w.forward()
 	w.report()
@@ -281,9 +285,17 @@ func (w *churn) fault() {
 		}
 	}
 	backend, anyHost := w.backends[r.IntN(len(w.backends))], w.hosts()[r.IntN(balancerCount+len(w.backends))]
-	switch r.IntN(8) {
-	case 0, 1:
+	w.epoch++
+	switch r.IntN(10) {
+	case 0:
 		backend.failsChecks = until
+	case 1:
+		backend.failsChecks, backend.failsOwnChecks = until, until
+	case 7:
+		w.balancers[r.IntN(balancerCount)].severed[backend.number] = until
+	case 8:
+		backend.stopped = until
+		w.forget(backend)
 	case 2:
 		backend.dead = until
 		w.forget(backend)

@@ -44,7 +44,11 @@ func runSeeds(tb testing.TB, kind site.Table, seeds int) (total ChurnResult) {
 
 func TestNothingButDeathEndsAConnection(t *testing.T) {
 	for _, kind := range site.Tables {
-		t.Run(string(kind), func(t *testing.T) { runSeeds(t, kind, 12) })
+		t.Run(string(kind), func(t *testing.T) {
+			if runSeeds(t, kind, 12).StoodIn == 0 {
+				t.Error("no connection went to a stand-in")
+			}
+		})
 	}
 }
 
@@ -111,6 +115,7 @@ func reportChurn(b *testing.B, r ChurnResult) {
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(float64(r.Connections), "connections")
 	b.ReportMetric(float64(r.Broken), "broken")
+	b.ReportMetric(float64(r.StoodIn), "on-stand-ins")
 	b.ReportMetric(100*float64(r.PassedOn)/float64(r.Packets), "%-passed-on")
 	b.ReportMetric(100*float64(r.Stalled)/float64(r.Packets), "%-stalled")
 	b.ReportMetric(float64(r.Hops)/float64(r.PassedOn), "hops")

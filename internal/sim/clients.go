@@ -141,19 +141,24 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 	r := w.traffic
 	c := connection{client: w.newClient(), long: long, ends: w.now.Add(lifetime(r, life)), heard: w.now}
 	c.visible = w.now.Add(time.Duration(1+r.IntN(int(handshake/time.Second))) * time.Second)
-	via := w.balancers[r.IntN(balancerCount)].view
-	if anywhere := r.IntN(w.Backends); w.foreign && (via.svc.Stage == site.Standby || r.IntN(2) == 0) {
+	via := w.balancers[r.IntN(balancerCount)]
+	if anywhere := r.IntN(w.Backends); w.foreign && (via.view.svc.Stage == site.Standby || r.IntN(2) == 0) {
 		c.backend = anywhere
 	} else {
-		first := w.receiver(via, &c)
+		first := w.firstHop(via, &c)
 		if first == nil {
 			return false
 		}
+		v := first.view
+		switch _, rank := w.standIns(first, c.bucketIn(v)); {
+		case rank > 0 && via.plan.Out[serviceName] != nil:
+			w.result.StoodIn++
+		case rank > 0:
 		// A host that knows better than the balancer hands the SYN to the bucket's current backend.
-		if w.now.Before(first.trusted) || first.view.svc.Backends[slices.Index(first.view.numbers, first.number)].Drain.Done {
-			first = w.receiver(first.view, &c)
+		case w.now.Before(first.trusted) || v.svc.Backends[slices.Index(v.numbers, first.number)].Drain.Done:
+			first = w.receiver(v, v.slots.Current[c.bucketIn(v)])
 		}
-		if first == nil {
+		if first == nil || w.during(first.stopped) {
 			return false
 		}
 		c.backend = first.number
@@ -163,13 +168,46 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 	return true
 }
 
-// receiver returns the current backend of a connection's bucket by one host's table, or nil if that takes no packet.
-func (w *churn) receiver(v *view, c *connection) *host {
-	current := v.slots.Current[c.bucketIn(v)]
-	if current == table.None || !w.receives(w.backends[v.numbers[current]]) {
+// firstHop returns the backend to which a balancer sends a connection's packets, or nil if that gets none.
+func (w *churn) firstHop(via *host, c *connection) *host {
+	v := via.view
+	backend, out := v.slots.Current[c.bucketIn(v)], via.plan.Out[serviceName]
+	if slices.Contains(out, backend) {
+		backend = v.standIns().Pick(backend, c.bucketIn(v), out)
+	}
+	if first := w.receiver(v, backend); first != nil && !w.during(via.severed[first.number]) {
+		return first
+	}
+	return nil
+}
+
+// receiver returns a backend of a view, or nil if that takes no packet.
+func (w *churn) receiver(v *view, backend uint16) *host {
+	if backend == table.None || !w.receives(w.backends[v.numbers[backend]]) {
 		return nil
 	}
-	return w.backends[v.numbers[current]]
+	return w.backends[v.numbers[backend]]
+}
+
+// sure reports whether a host resets a connection of this bucket that no holder claims.
+func (w *churn) sure(h *host, bucket int) bool {
+	v := h.view
+	current := v.slots.Current[bucket] != table.None && v.numbers[v.slots.Current[bucket]] == h.number
+	return current && (w.now.Before(h.trusted) || w.Without == Trust) && (!v.svc.Learning() || w.Without == Learning)
+}
+
+// standIns returns those of a bucket unless the host is sure, and its place among them from 1, or 0.
+func (w *churn) standIns(h *host, bucket int) (ranking []uint16, rank int) {
+	v := h.view
+	if v.slots.Current[bucket] == table.None || w.sure(h, bucket) {
+		return nil, 0
+	}
+	for _, backend := range v.standIns().Of(v.slots.Current[bucket], bucket) {
+		if backend != table.None {
+			ranking = append(ranking, backend)
+		}
+	}
+	return ranking, 1 + slices.IndexFunc(ranking, func(backend uint16) bool { return v.numbers[backend] == h.number })
 }
 
 func (w *churn) receives(h *host) bool {
@@ -181,6 +219,8 @@ type fate int
 
 const (
 	delivered fate = iota
+	// deliveredInDoubt is by way of a stand-in, which is asked only for as long as the first hop is unsure.
+	deliveredInDoubt
 	dropped
 	reset
 )
@@ -190,22 +230,26 @@ func (w *churn) forward() {
 	if !w.running {
 		return
 	}
-	var views []*view
+	var routes []*host
 	for _, via := range w.balancers {
-		if via.view.svc.AnnouncedBy(via.name) && !slices.Contains(views, via.view) {
-			views = append(views, via.view)
+		same := func(o *host) bool { return o.view == via.view && o.plan.Out == nil && len(o.severed) == 0 }
+		if via.announces() && (!same(via) || !slices.ContainsFunc(routes, same)) {
+			routes = append(routes, via)
 		}
 	}
 	for i := range w.open {
 		c := &w.open[i]
 		worst := delivered
-		for n := 0; n < len(views) && c.checked != w.epoch; n++ {
-			worst = max(worst, w.deliver(c, views[n]))
+		for n := 0; n < len(routes) && c.checked != w.epoch; n++ {
+			worst = max(worst, w.deliver(c, routes[n]))
 		}
 		w.result.Packets++
 		switch {
-		case worst == delivered:
-			c.checked, c.heard = w.epoch, w.now
+		case worst <= deliveredInDoubt:
+			c.heard = w.now
+			if worst == delivered {
+				c.checked = w.epoch
+			}
 			w.result.PassedOn, w.result.Hops = w.result.PassedOn+min(1, c.hops), w.result.Hops+c.hops
 			c.hops = min(1, c.hops) // the next one has a shortcut
 		case worst == dropped && w.now.Sub(c.heard) < giveUpTime:
@@ -218,8 +262,8 @@ func (w *churn) forward() {
 }
 
 // deliver does what the redirectors do with a packet that is no SYN.
-func (w *churn) deliver(c *connection, via *view) fate {
-	first := w.receiver(via, c)
+func (w *churn) deliver(c *connection, via *host) fate {
+	first := w.firstHop(via, c)
 	c.hops = 0
 	switch {
 	case first == nil:
@@ -244,14 +288,15 @@ func (w *churn) deliver(c *connection, via *view) fate {
 		switch {
 		case !w.receives(holder):
 			return dropped
+		case holder.number == c.backend && !slices.ContainsFunc(w.listed, func(b uint16) bool { return v.numbers[b] == c.backend }):
+			return deliveredInDoubt
 		case holder.number == c.backend:
 			return delivered
 		case w.hides(holder, c):
 			return reset
 		}
 	}
-	current := v.slots.Current[bucket] != table.None && v.numbers[v.slots.Current[bucket]] == first.number
-	if current && (w.now.Before(first.trusted) || w.Without == Trust) && (!v.svc.Learning() || w.Without == Learning) {
+	if w.sure(first, bucket) {
 		return reset
 	}
 	return dropped
@@ -269,13 +314,18 @@ func (w *churn) path(first *host, bucket int, client netip.AddrPort) []*host {
 		w.listed = w.listed[:min(len(w.listed), 2)]
 	}
 	w.asked = w.asked[:0]
-	for _, doubtful := range []bool{false, true} {
-		for _, backend := range w.listed {
-			if h := w.backends[v.numbers[backend]]; h != first && svc.Backends[backend].Doubtful() == doubtful {
+	ask := func(backends []uint16, those func(uint16) bool) {
+		for _, backend := range backends {
+			if h := w.backends[v.numbers[backend]]; h != first && those(backend) && !slices.Contains(w.asked, h) {
 				w.asked = append(w.asked, h)
 			}
 		}
 	}
+	standIns, rank := w.standIns(first, bucket)
+	ask(w.listed, func(b uint16) bool { return !svc.Backends[b].Doubtful() && (rank == 0 || b != v.slots.Current[bucket]) })
+	ask(standIns[rank:], func(b uint16) bool { return !slices.Contains(w.listed, b) })
+	ask(w.listed, func(uint16) bool { return true })
+	ask(standIns, func(uint16) bool { return true })
 	return w.asked
 }
 

@@ -3,9 +3,11 @@ package sim
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"fairlead/internal/decide"
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -81,7 +83,7 @@ func (w *churn) check(n int) site.Verdict {
 		c = &check{}
 		w.conductor.checks[n] = c
 	}
-	passes := !w.during(w.backends[n].dead, w.backends[n].cutOff, w.backends[n].failsChecks)
+	passes := !w.during(w.backends[n].dead, w.backends[n].cutOff, w.backends[n].stopped, w.backends[n].failsChecks)
 	failed := c.State == site.Failing
 	c.against += time.Second
 	switch {
@@ -107,6 +109,8 @@ type view struct {
 	svc   *snapshot.Service
 	shape snapshot.Shape
 	slots *snapshot.Slots
+	// standIns builds them on first use.
+	standIns func() failover.StandIns
 	// numbers has the number of each of the service's backends.
 	numbers []int
 }
@@ -123,6 +127,8 @@ func (w *churn) serve(h *host) *view {
 	if c.view == nil || c.view.Snapshot != c.Snapshot {
 		svc := &c.Snapshot.Services[0]
 		c.view = &view{Snapshot: c.Snapshot, svc: svc, shape: snapshot.ShapeOf(&svc.Frontend, c.Snapshot.Key), slots: svc.AllSlots()}
+		current := c.view.slots.Current
+		c.view.standIns = sync.OnceValue(func() failover.StandIns { return failover.NewStandIns(svc, current) })
 		for _, b := range svc.Backends {
 			c.view.numbers = append(c.view.numbers, backendNumber(b.Address))
 		}

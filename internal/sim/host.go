@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"fairlead/internal/failover"
 	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
@@ -19,16 +20,24 @@ type host struct {
 	name   string
 	role   site.Role
 	number int
-	// Each of these lasts until the time given. A host is cut off only from the conductor.
-	dead, cutOff, paused, failsChecks time.Time
+	// Each of these lasts until the time given. A host is cut off only from the conductor, and only its application is
+	// stopped. The checks that it fails wrongly are the conductor's, or its own.
+	dead, cutOff, paused, stopped, failsChecks, failsOwnChecks time.Time
+	probing
+
+	// These are a backend's: what it says of itself, and until when it takes no trust for that.
+	verdict     report.Verdict
+	standing    failover.Standing
+	answer      failover.Answer
+	unsureUntil time.Time
 
 	view     *view
 	fetching bool
 	// informed is when it last asked for what it has, or had the newest.
-	informed time.Time
-	serial   uint64
-	receipt  report.Receipt
-	trusted  time.Time
+	informed          time.Time
+	serial            uint64
+	receipt           report.Receipt
+	answered, trusted time.Time
 	// settled has the settled number that it had read at each of the last seconds, oldest first.
 	settled []uint64
 	// usage is its last listing, which stands until its connections or its snapshot change.
@@ -52,6 +61,9 @@ func (w *churn) fetch(h *host) {
 		if w.inTouch(h) {
 			h.view, h.usage, h.informed = next, nil, asked
 			w.epoch++
+			if h.role == site.RoleBalancer {
+				w.replan(h)
+			}
 		}
 	})
 }
@@ -64,13 +76,10 @@ func (w *churn) report() {
 			continue
 		}
 		h.serial++
-		r := &report.Report{Name: h.name, Roles: []site.Role{h.role}, Features: report.Features(), Serial: h.serial, Reached: map[netip.Addr]bool{}}
+		r := &report.Report{Name: h.name, Roles: []site.Role{h.role}, Features: report.Features(), Serial: h.serial, Clock: w.now}
 		if h.view != nil {
 			r.Applied, r.Usage = h.view.ID, w.usage(h)
-		}
-		for _, address := range h.receipt.Probe {
-			probed := w.backends[backendNumber(address)]
-			r.Reached[address] = !w.during(probed.dead) && (w.Without != AskBalancers || w.inTouch(probed))
+			w.describe(h, r)
 		}
 		sent := w.now
 		w.send(w.ReportLag, func() {
@@ -79,8 +88,8 @@ func (w *churn) report() {
 			}
 			c := &w.conductor
 			must(c.roster.Record(&c.State, r, w.now))
-			h.receipt, h.trusted = c.Receipt(r), sent
-			if h.receipt.Fresh {
+			h.receipt, h.answered, h.trusted = c.Receipt(r), w.now, sent
+			if h.receipt.Fresh && sent.After(h.unsureUntil) {
 				h.trusted = sent.Add(report.TrustTime)
 			}
 		})

@@ -82,6 +82,9 @@ func (s *Service) validate(room *int) error {
 	if err := cmp.Or(s.Slots.validate(shape, backends, room), s.Lists.validate(shape, backends, room), other.Slots.validate(other.Shape, backends, room)); err != nil {
 		return err
 	}
+	if s.Check != nil && (s.Check.Interval <= 0 || s.Check.Timeout <= 0) {
+		return errors.New("its health check has no interval or time-out")
+	}
 	for _, m := range slices.Concat(s.Current, s.Previous, other.Members) {
 		if !aliases[m.Alias] || m.Weight == 0 {
 			return fmt.Errorf("its table names %v, which is no backend with a weight", m.Alias)

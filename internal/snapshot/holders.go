@@ -79,6 +79,12 @@ func Listable(f *site.Frontend) bool {
 	return f.UDP != site.Datagram && (f.Hash == site.HashFlow || f.Hash == site.HashSource)
 }
 
+// UsesStandIns reports whether balancers may send the buckets of a backend that they cannot reach to others. Without lists
+// of holders that resets connections which might have ridden out the fault, so it takes a check of the tunnel.
+func (s *Service) UsesStandIns() bool {
+	return s.Direct || s.UDP == site.Datagram || s.Hash == site.HashQUIC || (s.Check != nil && s.Check.Tunnel)
+}
+
 // AllSlots returns the service's table with every holder.
 func (s *Service) AllSlots() *Slots {
 	if stored := cmp.Or(s.Lists, s.Slots); stored != nil {

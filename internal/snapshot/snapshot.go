@@ -91,6 +91,8 @@ type Service struct {
 	Slots *Slots `json:"slots,omitempty"`
 	Holding
 
+	// Check is the service's health check, for its backends' agents to run too.
+	Check *site.HealthCheck `json:"check,omitempty"`
 	// Dark says that no backend is healthy.
 	Dark bool `json:"dark,omitempty"`
 	// Overwhelmed says that so many backends fail at once that they are left in the table.
@@ -137,6 +139,8 @@ type Backend struct {
 	Factor float64 `json:"factor,omitempty"`
 	// Listed is the snapshot that added the backend to a running service.
 	Listed uint64 `json:"listed,omitempty"`
+	// ProbedSince is the snapshot from which balancers probe the backend, or 0 if they do not.
+	ProbedSince uint64 `json:"probed_since,omitempty"`
 }
 
 // Drain is the progress of a backend's leaving a table.

@@ -137,34 +137,48 @@ func readError(fd int) error {
 
 // encapsulate returns the UDP payload of a probe.
 func (p Probe) encapsulate(from netip.AddrPort) ([]byte, error) {
-	const hops, udpHeader = 64, 8
-	backend, ipHeader := p.Backend, ipv4.HeaderLen
-	var (
-		ip interface {
-			gopacket.NetworkLayer
-			gopacket.SerializableLayer
-		}
-		protocol byte
-	)
-	if backend.Is4() {
-		protocol = unix.IPPROTO_IPIP
-		ip = &layers.IPv4{Version: 4, TTL: hops, Protocol: layers.IPProtocolUDP, SrcIP: from.Addr().AsSlice(), DstIP: backend.AsSlice()}
-	} else {
-		protocol, ipHeader = unix.IPPROTO_IPV6, ipv6.HeaderLen
-		ip = &layers.IPv6{Version: 6, HopLimit: hops, NextHeader: layers.IPProtocolUDP, SrcIP: from.Addr().AsSlice(), DstIP: backend.AsSlice()}
+	const udpHeader = 8
+	ipHeader := ipv4.HeaderLen
+	if p.Backend.Is6() {
+		ipHeader = ipv6.HeaderLen
 	}
+	gue, ip := header(p.Via.Encap, p.Backend), innerIP(from.Addr(), p.Backend, layers.IPProtocolUDP)
 	udp := &layers.UDP{SrcPort: layers.UDPPort(from.Port()), DstPort: site.ProbePort}
 	if err := udp.SetNetworkLayerForChecksum(ip); err != nil {
 		return nil, err
 	}
-	var header gopacket.Payload
-	if p.Via.Encap == site.GUE {
-		header = []byte{1, protocol, 0, 0, 0, 0, 0, 0} // One private word, which lists no hops.
-	}
 	payload := gopacket.Payload("fairlead health check")
-	payload = append(payload, make([]byte, max(0, p.Size-2*(ipHeader+udpHeader)-len(header)-len(payload)))...)
+	payload = append(payload, make([]byte, max(0, p.Size-2*(ipHeader+udpHeader)-len(gue)-len(payload)))...)
+	return serialize(gue, ip, udp, payload)
+}
+
+// header returns what comes between a tunnel's UDP header and a packet for the backend itself.
+func header(encap site.Encap, backend netip.Addr) gopacket.Payload {
+	if encap != site.GUE {
+		return nil
+	}
+	protocol := byte(unix.IPPROTO_IPIP)
+	if backend.Is6() {
+		protocol = unix.IPPROTO_IPV6
+	}
+	return []byte{1, protocol, 0, 0, 0, 0, 0, 0} // One private word, which lists no hops.
+}
+
+type ipLayer interface {
+	gopacket.NetworkLayer
+	gopacket.SerializableLayer
+}
+
+func innerIP(from, to netip.Addr, protocol layers.IPProtocol) ipLayer {
+	const hops = 64
+	if to.Is4() {
+		return &layers.IPv4{Version: 4, TTL: hops, Protocol: protocol, SrcIP: from.AsSlice(), DstIP: to.AsSlice()}
+	}
+	return &layers.IPv6{Version: 6, HopLimit: hops, NextHeader: protocol, SrcIP: from.AsSlice(), DstIP: to.AsSlice()}
+}
+
+func serialize(parts ...gopacket.SerializableLayer) ([]byte, error) {
 	packet := gopacket.NewSerializeBuffer()
-	err := gopacket.SerializeLayers(packet, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true},
-		header, ip, udp, payload)
+	err := gopacket.SerializeLayers(packet, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}, parts...)
 	return packet.Bytes(), err
 }

@@ -3,8 +3,10 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -18,9 +20,11 @@ import (
 	"fairlead/internal/snapshot"
 )
 
-// Receiver takes the tunnel packets of the services that list this host. Apart from Trust and
+// Receiver takes the tunnel packets of the services that list this host. Apart from Packets and
 // NewWatcher, it is not safe for concurrent use.
 type Receiver struct {
+	Judge *Judge
+
 	redirector *ebpf.Redirector
 	vips       *localvip.Keeper
 	translator bpfstate.Translator
@@ -43,7 +47,10 @@ func NewReceiver(name string, config ebpf.RedirectorConfig) (*Receiver, error) {
 	if err != nil {
 		return nil, errors.Join(err, redirector.Close())
 	}
-	return &Receiver{redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}, interfaces: config.Interfaces}, nil
+	return &Receiver{
+		Judge:      newJudge(name, redirector, cmp.Or(config.Logger, slog.Default())),
+		redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}, interfaces: config.Interfaces,
+	}, nil
 }
 
 // Serves reports whether a service lists the backend with this name.
@@ -55,15 +62,17 @@ func Serves(svc *snapshot.Service, name string) bool {
 func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failures {
 	state := r.translator.State(want)
 	var vips []netip.Prefix
+	var services []*snapshot.Service
+	listeners := r.Judge.judgement.Load().listeners
 	for i := range want.Services {
 		svc := &want.Services[i]
 		if !Serves(svc, r.translator.Backend) {
 			continue
 		}
-		vips = append(vips, svc.Addresses...)
+		vips, services = append(vips, svc.Addresses...), append(services, svc)
 		switch {
 		case svc.ListsSince > 0:
-			state.Services = append(state.Services, r.translator.ServiceWithHolders(svc, want.Key, r.translates.Load()))
+			state.Services = append(state.Services, r.translator.ServiceWithHolders(svc, want.Key, listeners[svc.Name], r.translates.Load()))
 		// With two slots GUE names the second hop, so the table is of use only with FOU, which IPVS sends for any maglev service.
 		case len(svc.Previous) > 0 || (svc.Slots != nil && svc.Encap == site.FOU):
 			state.Services = append(state.Services, r.translator.ServiceWithTable(svc))
@@ -77,6 +86,10 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 	if want == r.applied && r.vips.Writes() > writes {
 		r.vipDrift++
 	}
+	if want != r.applied && failed.All == nil {
+		// Only now does a check of a VIP stay on this host.
+		r.Judge.follow(&received{want.Sequence, services})
+	}
 	r.applied = want
 	if failed.All != nil {
 		r.applied = nil
@@ -84,8 +97,14 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 	return failed
 }
 
-// Trust lets the redirector reset, for d from now, the connections that no backend claims.
-func (r *Receiver) Trust(d time.Duration) error { return r.redirector.Trust(d) }
+// Packets counts those that have come for each service.
+func (r *Receiver) Packets() (map[string]uint64, error) {
+	stats, err := r.redirector.Stats()
+	for service, traffic := range stats.Services {
+		stats.SecondHops[service] += traffic.Packets
+	}
+	return stats.SecondHops, err
+}
 
 // NewWatcher returns a Watcher of this host's connections that has read no settled number.
 func (r *Receiver) NewWatcher(grace time.Duration) *Watcher {

@@ -41,15 +41,20 @@ func sockets(protocol site.Protocol, visit func(connection)) error {
 	if protocol == site.UDP {
 		number = unix.IPPROTO_UDP
 	}
+	return diagnose(number, heldStates, func(message []byte) { visit(parseSocket(protocol, message)) })
+}
+
+// diagnose calls visit with the inet_diag_msg of each socket that is in one of the states.
+func diagnose(protocol byte, states uint32, visit func(message []byte)) error {
 	for _, family := range []byte{unix.AF_INET, unix.AF_INET6} {
 		body := make([]byte, diagRequestSize)
-		body[0], body[1] = family, number
-		binary.NativeEndian.PutUint32(body[4:], heldStates)
+		body[0], body[1] = family, protocol
+		binary.NativeEndian.PutUint32(body[4:], states)
 		request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
 		request.AddRawData(body)
 		err := request.ExecuteIter(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY, func(message []byte) bool {
 			if len(message) >= diagSize {
-				visit(parseSocket(protocol, message))
+				visit(message)
 			}
 			return true
 		})

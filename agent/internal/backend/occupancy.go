@@ -83,7 +83,8 @@ func include[T comparable](set []T, v T) []T {
 
 func (t *tally) add(c connection) {
 	svc := t.find(c.Flow)
-	if svc == nil {
+	// A process on this host that connects to a VIP, as the agent's own check does, does so from that VIP.
+	if svc == nil || c.Client.Addr() == c.VIP.Addr() {
 		return
 	}
 	var open uint32
@@ -91,17 +92,15 @@ func (t *tally) add(c connection) {
 		open = 1
 	}
 	t.counted++
-	// A process on this host that connects to a VIP does so from that VIP.
-	t.censuses[svc].Add(c.Client, open, func(client netip.Addr) bool { return client == c.VIP.Addr() || t.local.has(client) })
+	t.censuses[svc].Add(c.Client, open, t.local.has)
 }
 
 func (t *tally) find(flow site.Flow) *snapshot.Service {
-	hasPort := func(r site.PortRange) bool { return r.Contains(flow.VIP.Port()) }
 	for _, length := range t.lengths {
 		// A length that is too long for the family gives the zero prefix, which has no service.
 		vip, _ := flow.VIP.Addr().Prefix(length)
 		for _, svc := range t.services[vip] {
-			if svc.Protocol == flow.Protocol && slices.ContainsFunc(svc.Ports, hasPort) {
+			if svc.Protocol == flow.Protocol && hasPort(&svc.Frontend, flow.VIP.Port()) {
 				return svc
 			}
 		}

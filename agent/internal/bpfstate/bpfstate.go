@@ -10,6 +10,7 @@ import (
 
 	"fairlead/agent/internal/engine"
 	"fairlead/ebpf"
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
@@ -27,6 +28,7 @@ type Translator struct {
 type builtTable struct {
 	from            *snapshot.Service
 	columns, strays [][]uint16
+	standIns        []failover.Ranking
 }
 
 // State begins a new state, to which the caller adds the services.
@@ -134,7 +136,7 @@ func usedColumns(slots *snapshot.Slots) [][]uint16 {
 
 func sameTable(a, b *snapshot.Service) bool {
 	return a.Slots.Equal(b.Slots) && a.Lists.Equal(b.Lists) && slices.Equal(a.Current, b.Current) && slices.Equal(a.Previous, b.Previous) &&
-		a.Protocol == b.Protocol && slices.Equal(a.Backends, b.Backends)
+		a.Protocol == b.Protocol && a.Engine == b.Engine && slices.Equal(a.Backends, b.Backends)
 }
 
 // Failures sorts the parts of an error from a program's Apply by the service that they concern.

@@ -5,14 +5,15 @@ import (
 	"slices"
 
 	"fairlead/ebpf"
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
 )
 
-// ServiceWithHolders returns a service whose redirector follows lists of holders. translated says that the host is known
-// to translate VIPs through conntrack.
-func (t *Translator) ServiceWithHolders(svc *snapshot.Service, key site.Key, translated bool) ebpf.Service {
+// ServiceWithHolders returns a service whose redirector follows lists of holders. listeners are the service's on this
+// host, and translated says that the host is known to translate VIPs through conntrack.
+func (t *Translator) ServiceWithHolders(svc *snapshot.Service, key site.Key, listeners []ebpf.Listener, translated bool) ebpf.Service {
 	built := t.build(svc)
 	holders := &ebpf.Holders{Learning: svc.Learning(), Translated: translated, Retired: true}
 	holders.Tables = append(holders.Tables, holderTable(snapshot.ShapeOf(&svc.Frontend, key), built.columns))
@@ -24,6 +25,14 @@ func (t *Translator) ServiceWithHolders(svc *snapshot.Service, key site.Key, tra
 			built.strays = strayColumns(svc)
 		}
 		holders.Tables = append(holders.Tables, holderTable(snapshot.StrayShape, built.strays))
+	}
+	if built.standIns == nil {
+		built.standIns = failover.NewStandIns(svc, built.columns[0]).Rankings
+	}
+	// Where this host's connections do not show, every packet would visit the stand-ins.
+	holders.StandIns, holders.AskStandIns = built.standIns, translated || len(listeners) > 0
+	if svc.Check != nil && !translated {
+		holders.Guarded = listeners
 	}
 
 	out := Service(svc)

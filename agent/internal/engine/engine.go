@@ -36,11 +36,15 @@ type Inspector interface {
 // Desired is what a host should forward. It must not change once it has been applied: an engine that is given the same
 // pointer again counts any work that it finds to do as the repair of someone else's change.
 type Desired struct {
+	// Sequence is that of the snapshot.
+	Sequence uint64
 	Tunnel   site.Tunnel
 	Key      site.Key
 	Probers  []netip.Addr
 	Filter   []site.Rule
 	Services []snapshot.Service
+	// Out is failover.Plan.Out.
+	Out map[string][]uint16
 }
 
 // Failures says what an Apply could not do. Its zero value means success.

@@ -50,6 +50,8 @@ type Follower struct {
 	pollErr, saveErr error
 	report           *report.Report
 	receipt          report.Receipt
+	// heard is when the receipt came, or the follower was made.
+	heard time.Time
 }
 
 // New returns a follower that starts from the snapshot in the state directory. It asks for the client anew for each
@@ -58,7 +60,7 @@ type Follower struct {
 func New(client func() *api.Client, reader func() *consul.Reader, stateDir string, log *slog.Logger) (*Follower, error) {
 	f := &Follower{
 		client: client, reader: reader, path: filepath.Join(stateDir, snapshot.File), log: log,
-		changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
+		changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1), heard: time.Now(),
 	}
 	var err error
 	f.view.Snapshot, err = statefile.Read(f.path, snapshot.Decode, log)
@@ -99,10 +101,17 @@ func (f *Follower) Receipt() report.Receipt {
 	return f.receipt
 }
 
-// Run follows the conductor until ctx ends. After each report it tells trust until when the snapshot counts as the newest.
-func (f *Follower) Run(ctx context.Context, trust func(until time.Time)) {
+// LastReceipt is Receipt, with the time at which that came.
+func (f *Follower) LastReceipt() (report.Receipt, time.Time) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.receipt, f.heard
+}
+
+// Run follows the conductor until ctx ends. It passes on each receipt, with the time at which its report was sent.
+func (f *Follower) Run(ctx context.Context, answered func(*report.Receipt, time.Time)) {
 	var wg sync.WaitGroup
-	wg.Go(func() { f.sendReports(ctx, trust) })
+	wg.Go(func() { f.sendReports(ctx, answered) })
 	for inTouch := false; ctx.Err() == nil; {
 		inTouch = f.poll(ctx, inTouch)
 		if !inTouch {
@@ -177,14 +186,14 @@ func (f *Follower) save(s *snapshot.Snapshot) {
 	f.saveErr = err
 }
 
-func (f *Follower) sendReports(ctx context.Context, trust func(time.Time)) {
+func (f *Follower) sendReports(ctx context.Context, answered func(*report.Receipt, time.Time)) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-f.unsent:
 		}
-		last, until := f.LastReport(), time.Now()
+		last, sent := f.LastReport(), time.Now()
 		if last == nil {
 			continue
 		}
@@ -196,12 +205,9 @@ func (f *Follower) sendReports(ctx context.Context, trust func(time.Time)) {
 			wait.Wake(f.unsent)
 			continue
 		}
-		if receipt.Fresh {
-			until = until.Add(report.TrustTime)
-		}
-		trust(until)
+		answered(&receipt, sent)
 		f.mu.Lock()
-		f.receipt = receipt
+		f.receipt, f.heard = receipt, time.Now()
 		f.mu.Unlock()
 	}
 }

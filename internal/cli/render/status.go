@@ -230,6 +230,17 @@ func serviceNotes(services []report.Service) (notes []string) {
 		if svc.Note != "" {
 			names[svc.Note] = append(names[svc.Note], svc.Name)
 		}
+		if svc.Trouble != "" {
+			cause := "is withdrawn, since " + svc.Trouble
+			if svc.Announced {
+				cause = "is announced only as a last resort, since " + svc.Trouble
+			}
+			names[cause] = append(names[cause], svc.Name)
+		}
+		if svc.StandInsFor != nil {
+			cause := "goes to stand-ins in place of " + abridge(svc.StandInsFor, text)
+			names[cause] = append(names[cause], svc.Name)
+		}
 	}
 	for cause, sharing := range names {
 		note := "service " + sharing[0] + " " + cause

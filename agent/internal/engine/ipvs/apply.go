@@ -1,6 +1,7 @@
 package ipvs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,6 +47,9 @@ func (p *pass) run(ctx context.Context) error {
 
 	// An alias without a route would follow the default one, so a route outlasts its destinations.
 	routes := aliasRoutes(accepted)
+	for i, route := range routes {
+		routes[i].Backend = cmp.Or(p.standIns[route.Backend], route.Backend)
+	}
 	departing := departingRoutes(p.routes, routes)
 	broken, err := p.applyTunnels(ctx, slices.Concat(routes, departing))
 	if err != nil {

@@ -64,6 +64,7 @@ type Engine struct {
 	store    *store
 	routes   []fou.Route
 	services []snapshot.Service
+	standIns map[netip.Addr]netip.Addr
 	ledger   ledger
 	flows    flows
 
@@ -119,6 +120,7 @@ func (e *Engine) Supports(s *site.Frontend) error { return supports(s) }
 func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(service string) bool) (failed engine.Failures) {
 	services := slices.DeleteFunc(slices.Clone(want.Services), func(s snapshot.Service) bool { return !runs(s.Name) })
 	unchanged := want == e.steady && slices.EqualFunc(services, e.services, func(a, b snapshot.Service) bool { return a.Name == b.Name })
+	e.standIns = standIns(services, want.Out)
 	failed.Services, failed.All = e.forward(ctx, want.Tunnel, services)
 	err := e.readStats(ctx, unchanged, failed.All == nil)
 	e.steady = nil

@@ -9,6 +9,7 @@ import (
 	"fairlead/agent/internal/bpfstate"
 	"fairlead/agent/internal/engine"
 	"fairlead/ebpf"
+	"fairlead/internal/failover"
 	"fairlead/internal/site"
 )
 
@@ -39,7 +40,9 @@ func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(serv
 	for i := range want.Services {
 		svc := &want.Services[i]
 		if runs(svc.Name) {
-			state.Services, forwards = append(state.Services, e.translator.ServiceWithTable(svc)), true
+			service := e.translator.ServiceWithTable(svc)
+			service.Current = failover.Reroute(svc, service.Current, want.Out[svc.Name])
+			state.Services, forwards = append(state.Services, service), true
 		} else {
 			state.Services = append(state.Services, bpfstate.Passed(svc))
 		}

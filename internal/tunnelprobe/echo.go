@@ -1,0 +1,52 @@
+package tunnelprobe
+
+import (
+	"bytes"
+	"net/netip"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+
+	"fairlead/internal/site"
+)
+
+// An echo is the probe that balancers send all the time, which errors would be too rate-limited to answer. It is an ICMP
+// echo request, whose data are a question, a nonce, and room for an answer. A redirector fills that in and sends the tunnel
+// packet back. On any other backend the kernel replies.
+const (
+	question, answered = "airlead?", "airlead!"
+	answerSize         = 128
+	echoDataSize       = len(question) + len(Nonce{}) + answerSize
+)
+
+// Nonce keeps those who cannot see the probes from answering them.
+type Nonce [8]byte
+
+// Echo returns the UDP payload of an echo.
+func Echo(source, backend netip.Addr, encap site.Encap, nonce Nonce) ([]byte, error) {
+	data := make(gopacket.Payload, echoDataSize)
+	copy(data, question+string(nonce[:]))
+	if backend.Is4() {
+		request := &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0)}
+		return serialize(header(encap, backend), innerIP(source, backend, layers.IPProtocolICMPv4), request, data)
+	}
+	ip, request := innerIP(source, backend, layers.IPProtocolICMPv6), &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(layers.ICMPv6TypeEchoRequest, 0)}
+	if err := request.SetNetworkLayerForChecksum(ip); err != nil {
+		return nil, err
+	}
+	return serialize(header(encap, backend), ip, request, &layers.ICMPv6Echo{}, data)
+}
+
+// ReadEcho reads either kind of reply, with or without its headers. answer is nil in the kernel's.
+func ReadEcho(reply []byte, nonce Nonce) (answer *[answerSize]byte, ok bool) {
+	if len(reply) < echoDataSize {
+		return nil, false
+	}
+	data := reply[len(reply)-echoDataSize:]
+	words, rest := string(data[:len(question)]), data[len(question):]
+	rest, ok = bytes.CutPrefix(rest, nonce[:])
+	if ok && words == answered {
+		return (*[answerSize]byte)(rest), true
+	}
+	return nil, ok && words == question
+}
