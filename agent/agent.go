@@ -71,10 +71,13 @@ func (a *agent) open() (err error) {
 	if !slices.Contains(a.cfg.Roles, site.RoleBalancer) {
 		return nil
 	}
+	if a.balancer, err = openBalancer(a.cfg, a.log); err != nil {
+		return err
+	}
 	a.rerouter = a.newRerouter()
 	a.reporter.prober = a.rerouter.prober
-	if a.balancer, err = openBalancer(a.cfg, a.log); err != nil || a.cfg.BGP == nil {
-		return err
+	if a.cfg.BGP == nil {
+		return nil
 	}
 	a.labels = loadLabels(a.cfg.State, a.log)
 	a.announcer, err = newAnnouncer(a.cfg.BGP, a.log)
@@ -181,6 +184,8 @@ func (a *agent) pass(ctx context.Context, view follow.View, mayAnnounce bool) {
 	if a.balancer != nil {
 		a.replan(view.Snapshot)
 		outcomes := a.balancer.Apply(ctx, a.rerouter.reroute(a.target.desired))
+		// Only now do the engines have the paths that probes take.
+		a.rerouter.prober.Follow(view.Snapshot)
 		if ctx.Err() != nil {
 			// Services failed only because the agent is stopping, which must not withdraw them.
 			return

@@ -25,7 +25,7 @@ type rerouter struct {
 }
 
 func (a *agent) newRerouter() *rerouter {
-	config := probe.Config{Sources: a.cfg.Addresses, Logger: a.log, Changed: func() {
+	config := probe.Config{Sources: a.cfg.Addresses, Path: a.balancer.Path, Logger: a.log, Changed: func() {
 		wait.Wake(a.judged)
 		wait.Wake(a.reporter.changed)
 	}}
@@ -41,7 +41,6 @@ func (a *agent) replan(s *snapshot.Snapshot) bool {
 	if r == nil || s == nil {
 		return false
 	}
-	r.prober.Follow(s)
 	receipt, heard := a.follower.LastReceipt()
 	plan := r.planner.Plan(s, r.prober.Findings(), &receipt, heard, time.Now())
 	if plan.Equal(&r.plan) {

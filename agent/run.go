@@ -1,5 +1,6 @@
-// Package agent runs the daemon that every balancer and backend has. It decides nothing: it turns the conductor's
-// snapshots into the state of the kernel and of BGP, keeps that state in repair, and reports on it.
+// Package agent runs the daemon that every balancer and backend has. It turns the conductor's
+// snapshots into the state of the kernel and of BGP, keeps that state in repair, and reports on it. All that
+// it decides by itself is how to go round a failure until the conductor has acted.
 package agent
 
 import (

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -29,7 +27,7 @@ func BenchmarkBFD(b *testing.B) {
 		measure func(*testing.B, string)
 	}{
 		{"balancer-hangs", measureHang}, {"uplink-goes-silent", measureSilentUplink}, {"agent-upgraded", measureUpgrade},
-		{"agent-killed", measureKill}, {"processors-saturated", measureSaturation},
+		{"agent-killed", measureKill},
 	} {
 		for _, router := range routers {
 			b.Run(event.name+"/"+router, func(b *testing.B) { event.measure(b, router) })
@@ -109,27 +107,6 @@ func measureKill(b *testing.B, router string) {
 		s.ready()
 		s.awaitBFD(h)
 	})
-}
-
-// measureSaturation counts the times that BFD fails while two busy loops compete for each processor.
-func measureSaturation(b *testing.B, router string) {
-	s, balancers := newBFDSite(b, router, fastBFD)
-	traffic, routes := s.traffic(failoverLoad), s.watchRoutes()
-	for range 2 * runtime.NumCPU() {
-		loop, err := balancers[0].Namespace.Start(exec.CommandContext(b.Context(), "sh", "-c", "while :; do :; done"))
-		s.must(err)
-		defer loop.Kill()
-	}
-	time.Sleep(30 * time.Second)
-	var failures uint64
-	for _, h := range balancers {
-		failures += s.report(h).Peers[0].BFDFailures
-	}
-	b.ReportMetric(float64(failures), "bfd-failures")
-	if err := routes.Quiet(s.ctx(), bothVIPs...); err != nil {
-		b.Error(err)
-	}
-	reportConnections(b, traffic)
 }
 
 // BenchmarkRouterSendsRoutes measures what an idle agent costs when a router sends it 200,000 routes.

@@ -15,6 +15,7 @@ import (
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/guest"
+	"fairlead/internal/lab/labtest"
 	"fairlead/internal/site"
 )
 
@@ -215,7 +216,7 @@ func TestPlannedChangesNeitherWaitNorBreakAConnection(t *testing.T) {
 	t.Parallel()
 	eachTable(t, func(t *testing.T, keys lab.Keys) {
 		c := newChurn(churnSite(t, lab.Keys{"grace": "5s"}), 1, churnService(keys), churnBuckets)
-		if slowest := c.survive(churnChanges, 1, 0); slowest > followTime {
+		if slowest := c.survive(labtest.Repeats(12, churnChanges), 1, 0); slowest > followTime {
 			t.Errorf("a change took %v", slowest)
 		}
 	})
@@ -227,7 +228,7 @@ func TestPlannedChangesBreakNoConnectionWithALateBalancer(t *testing.T) {
 	const delay = 2 * time.Second
 	s := churnSite(t, nil)
 	s.delaySnapshots(s.Host("lb2"), delay)
-	newChurn(s, 2, churnService(adaptive()), churnBuckets/4).survive(churnChanges, 10, delay/2)
+	newChurn(s, 2, churnService(adaptive()), churnBuckets/4).survive(labtest.Repeats(20, churnChanges), 10, delay/2)
 }
 
 func TestPlannedChangesBreakConnectionsWithoutTheSecondHop(t *testing.T) {
@@ -256,7 +257,7 @@ func TestGuestPlannedChangesOnIPVSNeitherWaitNorBreakAConnection(t *testing.T) {
 	c := newChurn(s, 1, svc, 8)
 	// The router moves every flow to the other balancer, which has no entry for it.
 	c.bounce = func(h *lab.Host, _ bool) { s.steer(h) }
-	c.survive(8, 1, 0)
+	c.survive(labtest.Repeats(5, 8), 1, 0)
 }
 
 // delaySnapshots puts a proxy between a host's agent and the conductor, which holds back each snapshot.

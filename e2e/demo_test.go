@@ -101,7 +101,7 @@ func (d *demoRun) wantSuccess(noticedBy string, engines ...site.Engine) {
 	out, err := io.ReadAll(d.stdout)
 	labtest.Must(d.t, err)
 	d.t.Logf("%s", out)
-	labtest.Must(d.t, d.end(), contains("the output", string(out), "over BGP from lb1, lb2", "203.0.113.2", "fairlead drain c", "fairlead apply", noticedBy))
+	labtest.Must(d.t, d.end(), contains("the output", string(out), "over BGP from lb1, lb2", "203.0.113.2", ", 0 were refused", "fairlead drain c", "fairlead apply", noticedBy))
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
 	for _, line := range lines {
 		decode[struct{}](d.t, line)

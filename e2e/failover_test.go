@@ -134,10 +134,16 @@ func (s *testSite) losePower(victim *lab.Host, conductor bool) time.Duration {
 	} else {
 		s.awaitBackend(&ports, victim)
 	}
+	s.closeInGoodHealth(conns)
+	return took
+}
+
+func (s *testSite) closeInGoodHealth(conns []*lab.Conn) {
+	s.t.Helper()
 	for _, conn := range conns {
 		s.must(conn.Exchange(s.ctx(), 100))
+		conn.Close()
 	}
-	return took
 }
 
 // survivorsWork fails if a long-lived connection has broken that was not on the victim.

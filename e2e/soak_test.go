@@ -9,9 +9,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"reflect"
 	"regexp"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -48,6 +50,8 @@ var faults = []struct {
 	{"drain and undrain", (*soak).drainAndUndrain},
 	{"cut the conductor off", (*soak).cutConductor},
 	{"fail checks falsely", (*soak).failChecks},
+	{"cut a balancer from a backend", (*soak).severBackend},
+	{"lose a backend while no conductor is heard", (*soak).standInAlone},
 	{"reuse ports", (*soak).reusePorts},
 }
 
@@ -211,6 +215,39 @@ func (s *soak) failChecks() {
 		defer s.block("80", s.backends[i])()
 		s.awaitFailing(s.backends[i])
 	}
+}
+
+// severBackend has one balancer use stand-ins, and then sends their connections through the other.
+func (s *soak) severBackend() {
+	i, h := s.r.IntN(len(s.balancers)), s.pick(s.backends...)
+	s.awaitProbes()
+	ports := s.freshPortsTo(h)
+	s.steer(s.balancers[i])
+	var mend func()
+	_, conns := s.outage(&ports, func() { mend = s.sever(s.balancers[i], h) })
+	s.steer(s.balancers[1-i])
+	s.closeInGoodHealth(conns)
+	mend()
+	s.steer()
+}
+
+func (s *soak) standInAlone() {
+	h := s.backends[len(s.backends)-1]
+	s.awaitProbes()
+	ports := s.freshPortsTo(h)
+	s.must(s.Conductor.Signal(syscall.SIGSTOP))
+	_, conns := s.outage(&ports, func() { s.must(h.Cut()) })
+	s.must(h.Mend())
+	s.awaitBackend(&ports, h)
+	s.closeInGoodHealth(conns)
+	s.must(s.Conductor.Signal(syscall.SIGCONT))
+}
+
+// freshPortsTo is portsTo in another order each time, so that few are still in TIME_WAIT.
+func (s *soak) freshPortsTo(h *lab.Host) []uint16 {
+	ports := s.portsTo(h)
+	s.r.Shuffle(len(ports), reflect.Swapper(ports))
+	return ports
 }
 
 // reusePorts leaves closed sockets on a backend, opens the same flows on others, and has the buckets return.

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -54,6 +55,7 @@ type Balancer struct {
 	config   BalancerConfig
 	netlink  *netlink.Handle
 	attacher *hook.XDP
+	paths    atomic.Pointer[pathList]
 
 	mu       sync.Mutex
 	closed   bool

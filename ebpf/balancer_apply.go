@@ -62,6 +62,7 @@ func (b *Balancer) converge(l *layout) error {
 		return err
 	}
 	b.running = next
+	b.publishPaths(links.Listed[0].Attrs().Index)
 	if next.counters != old.counters {
 		err = next.counters.Succeed(old.counters)
 	}
@@ -199,6 +200,7 @@ func (b *Balancer) refresh() error {
 		return err
 	}
 	r.paths = paths
+	b.publishPaths(b.paths.Load().link)
 	b.writes++
 	return nil
 }
@@ -219,6 +221,7 @@ func (b *Balancer) forget() {
 	if b.running != nil {
 		b.running.release(&running{})
 		b.running = nil
+		b.paths.Store(nil)
 	}
 }
 

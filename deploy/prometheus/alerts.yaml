@@ -6,7 +6,7 @@ groups:
         expr: absent(fairlead_conductor_active == 1)
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+        annotations: {summary: "No conductor is active, so tables cannot change, and only stand-ins cover for failed backends."}
       - alert: FairleadServiceDark
         expr: fairlead_service_dark == 1
         for: 1m
@@ -17,6 +17,27 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "Most backends of {{ $labels.service }} fail their checks, and are left in."}
+      - alert: FairleadBackendDown
+        expr: fairlead_backend_healthy == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Backend {{ $labels.backend }} of {{ $labels.service }} is down; fairlead status says why."}
+      - alert: FairleadStandIns
+        expr: fairlead_service_stand_ins > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "A balancer goes round a backend of {{ $labels.service }} that is still in the table."}
+      - alert: FairleadBalancerWithdrawn
+        expr: fairlead_service_withdrawn == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A balancer is cut off or stale, and turns routers away from {{ $labels.service }}."}
+      - alert: FairleadDrops
+        # Any stranger can cause the reasons that are left out.
+        expr: rate(fairlead_dropped_packets_total{reason!~"no_service|malformed|fragment|client_not_allowed|filter|too_big|unclaimed"}[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "An agent keeps dropping packets as {{ $labels.reason }}."}
       - alert: FairleadServiceNotForwarded
         expr: fairlead_service_forwarded == 0
         for: 2m

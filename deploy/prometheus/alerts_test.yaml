@@ -15,13 +15,42 @@ tests:
       - {series: 'fairlead_agent_diverged', values: 0x4 1x200}
       - {series: 'fairlead_drift_repairs_total{driver="ipvs"}', values: 0x4 1+1x200}
       - {series: 'fairlead_service_pinned_buckets{service="web"}', values: 0x4 7x200}
+      - {series: 'fairlead_backend_healthy{service="web", backend="web1"}', values: 1x4 0x200}
+      - {series: 'fairlead_service_stand_ins{service="web"}', values: 0x4 1x200}
+      - {series: 'fairlead_service_withdrawn{service="web"}', values: 0x4 1x200}
+      - {series: 'fairlead_dropped_packets_total{reason="backend_unreachable"}', values: 0x4 600+600x200}
+      - {series: 'fairlead_dropped_packets_total{reason="no_service"}', values: 0+6000x200}
     alert_rule_test:
+      - {alertname: FairleadBackendDown, eval_time: 3m}
+      - alertname: FairleadBackendDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: "web", backend: "web1"}
+            exp_annotations: {summary: "Backend web1 of web is down; fairlead status says why."}
+      - {alertname: FairleadStandIns, eval_time: 3m}
+      - alertname: FairleadStandIns
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: "web"}
+            exp_annotations: {summary: "A balancer goes round a backend of web that is still in the table."}
+      - {alertname: FairleadBalancerWithdrawn, eval_time: 3m}
+      - alertname: FairleadBalancerWithdrawn
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: "web"}
+            exp_annotations: {summary: "A balancer is cut off or stale, and turns routers away from web."}
+      - {alertname: FairleadDrops, eval_time: 3m}
+      - alertname: FairleadDrops
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: "backend_unreachable"}
+            exp_annotations: {summary: "An agent keeps dropping packets as backend_unreachable."}
       - {alertname: FairleadNoActiveConductor, eval_time: 3m}
       - alertname: FairleadNoActiveConductor
         eval_time: 9m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+            exp_annotations: {summary: "No conductor is active, so tables cannot change, and only stand-ins cover for failed backends."}
       - {alertname: FairleadServiceDark, eval_time: 3m}
       - alertname: FairleadServiceDark
         eval_time: 9m
@@ -92,7 +121,7 @@ tests:
         eval_time: 8m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "No conductor is active, so failed backends stay in their tables."}
+            exp_annotations: {summary: "No conductor is active, so tables cannot change, and only stand-ins cover for failed backends."}
   # A standby takes over from it in time.
   - interval: 1m
     input_series:

@@ -97,7 +97,7 @@ func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
 	if len(out) > 0 && len(out) < serving && svc.UsesStandIns() {
 		p.Out[svc.Name] = out
 	}
-	if 2*silent > serving && !svc.Dark {
+	if 2*silent > serving {
 		p.Trouble[svc.Name] = fmt.Sprintf("%d of its %d backends do not answer", silent, serving)
 	}
 }

@@ -2,6 +2,7 @@ package tunnelprobe
 
 import (
 	"bytes"
+	"encoding/binary"
 	"net/netip"
 
 	"github.com/gopacket/gopacket"
@@ -28,13 +29,28 @@ func Echo(source, backend netip.Addr, encap site.Encap, nonce Nonce) ([]byte, er
 	copy(data, question+string(nonce[:]))
 	if backend.Is4() {
 		request := &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0)}
-		return serialize(header(encap, backend), innerIP(source, backend, layers.IPProtocolICMPv4), request, data)
+		return serialize(header(encap, backend), ipHeader(source, backend, layers.IPProtocolICMPv4), request, data)
 	}
-	ip, request := innerIP(source, backend, layers.IPProtocolICMPv6), &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(layers.ICMPv6TypeEchoRequest, 0)}
+	ip, request := ipHeader(source, backend, layers.IPProtocolICMPv6), &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(layers.ICMPv6TypeEchoRequest, 0)}
 	if err := request.SetNetworkLayerForChecksum(ip); err != nil {
 		return nil, err
 	}
 	return serialize(header(encap, backend), ip, request, &layers.ICMPv6Echo{}, data)
+}
+
+// Frame wraps a tunnel's UDP payload as XDP does, with no outer checksum. A VLAN of 0 stands for no tag.
+func Frame(fromMAC, toMAC [6]byte, vlan uint16, from, to netip.AddrPort, payload []byte) ([]byte, error) {
+	kind := layers.EthernetTypeIPv4
+	if to.Addr().Is6() {
+		kind = layers.EthernetTypeIPv6
+	}
+	link := &layers.Ethernet{SrcMAC: fromMAC[:], DstMAC: toMAC[:], EthernetType: kind}
+	parts := []gopacket.SerializableLayer{link}
+	if vlan != 0 {
+		link.EthernetType, parts = layers.EthernetTypeDot1Q, append(parts, &layers.Dot1Q{VLANIdentifier: vlan, Type: kind})
+	}
+	udp, _ := binary.Append(nil, binary.BigEndian, [4]uint16{from.Port(), to.Port(), uint16(8 + len(payload)), 0}) // numbers cannot fail
+	return serialize(append(parts, ipHeader(from.Addr(), to.Addr(), layers.IPProtocolUDP), gopacket.Payload(udp), gopacket.Payload(payload))...)
 }
 
 // ReadEcho reads either kind of reply, with or without its headers. answer is nil in the kernel's.

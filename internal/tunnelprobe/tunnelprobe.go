@@ -138,17 +138,17 @@ func readError(fd int) error {
 // encapsulate returns the UDP payload of a probe.
 func (p Probe) encapsulate(from netip.AddrPort) ([]byte, error) {
 	const udpHeader = 8
-	ipHeader := ipv4.HeaderLen
+	ipSize := ipv4.HeaderLen
 	if p.Backend.Is6() {
-		ipHeader = ipv6.HeaderLen
+		ipSize = ipv6.HeaderLen
 	}
-	gue, ip := header(p.Via.Encap, p.Backend), innerIP(from.Addr(), p.Backend, layers.IPProtocolUDP)
+	gue, ip := header(p.Via.Encap, p.Backend), ipHeader(from.Addr(), p.Backend, layers.IPProtocolUDP)
 	udp := &layers.UDP{SrcPort: layers.UDPPort(from.Port()), DstPort: site.ProbePort}
 	if err := udp.SetNetworkLayerForChecksum(ip); err != nil {
 		return nil, err
 	}
 	payload := gopacket.Payload("fairlead health check")
-	payload = append(payload, make([]byte, max(0, p.Size-2*(ipHeader+udpHeader)-len(gue)-len(payload)))...)
+	payload = append(payload, make([]byte, max(0, p.Size-2*(ipSize+udpHeader)-len(gue)-len(payload)))...)
 	return serialize(gue, ip, udp, payload)
 }
 
@@ -169,7 +169,7 @@ type ipLayer interface {
 	gopacket.SerializableLayer
 }
 
-func innerIP(from, to netip.Addr, protocol layers.IPProtocol) ipLayer {
+func ipHeader(from, to netip.Addr, protocol layers.IPProtocol) ipLayer {
 	const hops = 64
 	if to.Is4() {
 		return &layers.IPv4{Version: 4, TTL: hops, Protocol: protocol, SrcIP: from.AsSlice(), DstIP: to.AsSlice()}

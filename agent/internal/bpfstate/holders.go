@@ -31,7 +31,7 @@ func (t *Translator) ServiceWithHolders(svc *snapshot.Service, key site.Key, lis
 	}
 	// Where this host's connections do not show, every packet would visit the stand-ins.
 	holders.StandIns, holders.AskStandIns = built.standIns, translated || len(listeners) > 0
-	if svc.Check != nil && !translated {
+	if svc.Check != nil && svc.Check.Probe != "" && !translated {
 		holders.Guarded = listeners
 	}
 

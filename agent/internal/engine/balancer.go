@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -18,7 +19,7 @@ type Option struct {
 	Missing error
 }
 
-// Balancer places services on a host's engines. Apart from StartCapture, it is not safe for concurrent use.
+// Balancer places services on a host's engines. Apart from StartCapture and Path, it is not safe for concurrent use.
 type Balancer struct {
 	// engines are those that the host has, in the order in which a packet meets them.
 	engines []Option
@@ -114,6 +115,16 @@ func (b *Balancer) Counters() Counters {
 		sum.Problems = append(sum.Problems, fmt.Sprintf("filter: no rule applies, since %v", b.lacksInspector()))
 	}
 	return sum
+}
+
+// Path is Engine.Path of the first engine that has one.
+func (b *Balancer) Path(backend netip.Addr) (ebpf.Path, bool) {
+	for _, e := range b.engines {
+		if path, own := e.Engine.Path(backend); own {
+			return path, true
+		}
+	}
+	return ebpf.Path{}, false
 }
 
 // StartCapture starts to copy the packets that the host forwards or drops.

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -45,6 +46,8 @@ func (e *fakeEngine) Apply(_ context.Context, want *Desired, runs func(string) b
 	}
 	return e.fail
 }
+
+func (e *fakeEngine) Path(netip.Addr) (ebpf.Path, bool) { return ebpf.Path{}, false }
 
 func (e *fakeEngine) Count(c *Counters) { c.Drops["no_service"] += e.dropped }
 func (e *fakeEngine) Close() error      { return nil }

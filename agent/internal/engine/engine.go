@@ -21,6 +21,9 @@ type Engine interface {
 	// Apply makes the engine forward the services of want that runs selects by name, and lets the packets of the
 	// others through. It repairs what someone else has changed, and is safe to repeat.
 	Apply(ctx context.Context, want *Desired, runs func(service string) bool) Failures
+	// Path returns the engine's way to a backend, if it has one of its own and does not leave that to the kernel. It may
+	// be called from any goroutine.
+	Path(backend netip.Addr) (ebpf.Path, bool)
 	// Count adds what the engine has counted to the host's counters.
 	Count(*Counters)
 	// Close releases the engine and leaves it forwarding.

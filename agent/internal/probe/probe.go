@@ -2,6 +2,7 @@
 package probe
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"log/slog"
@@ -12,16 +13,22 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"fairlead/ebpf"
 	"fairlead/internal/failover"
 	"fairlead/internal/host/rtnl"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/tunnelprobe"
 )
 
+// trackingTime is well within the time for which a stateful firewall admits answers to a UDP packet.
+const trackingTime = 20 * time.Second
+
 // Config describes the host.
 type Config struct {
 	// Sources are the tunnels' source addresses. The routes choose for a family with none.
 	Sources []netip.Addr
+	// Path returns an engine's own way to a backend, if it has one that is not the kernel's.
+	Path func(backend netip.Addr) (ebpf.Path, bool)
 	// Backend is the host's name if it is a backend too, and OwnAnswer then returns what it would answer.
 	Backend   string
 	OwnAnswer func() failover.Answer
@@ -41,13 +48,23 @@ type Prober struct {
 	nonce    tunnelprobe.Nonce
 	// links has the sockets of each family that is in use, by whether that is IPv6.
 	links    map[bool]*link
-	echoes   map[failover.Target][]byte
+	echoes   map[failover.Target]*echo
 	complain rate.Sometimes
+}
+
+// echo is a backend's probe, which is made once for each way there.
+type echo struct {
+	path ebpf.Path
+	to   netip.AddrPort
+	// packet is a whole frame where there is a path, and otherwise the payload for the kernel.
+	packet []byte
+	// tracked is when the kernel last sent the backend a packet.
+	tracked time.Time
 }
 
 // New returns a Prober that has found nothing yet.
 func New(config Config) *Prober {
-	p := &Prober{config: config, links: map[bool]*link{}, echoes: map[failover.Target][]byte{}, complain: rate.Sometimes{Interval: time.Hour}}
+	p := &Prober{config: config, links: map[bool]*link{}, echoes: map[failover.Target]*echo{}, complain: rate.Sometimes{Interval: time.Hour}}
 	_, _ = rand.Read(p.nonce[:]) // it never fails
 	p.findings.Store(&failover.Findings{})
 	return p
@@ -82,7 +99,7 @@ func (p *Prober) step() {
 	if s := p.snapshot.Load(); s != p.followed {
 		p.followed = s
 		p.tracker.Follow(s)
-		maps.DeleteFunc(p.echoes, func(target failover.Target, _ []byte) bool { return !p.tracker.Has(target) })
+		maps.DeleteFunc(p.echoes, func(target failover.Target, _ *echo) bool { return !p.tracker.Has(target) })
 	}
 	for _, l := range p.links {
 		l.receive(p.read)
@@ -102,37 +119,61 @@ func (p *Prober) read(from netip.Addr, reply []byte) {
 	}
 }
 
+// probe ignores errors in sending. A probe that cannot be sent, as for want of a route, is one that gets no answer.
 func (p *Prober) probe(target failover.Target) {
 	if target.Name == p.config.Backend {
 		p.tracker.Heard(target.Address, failover.ThisHost, p.config.OwnAnswer())
 		return
 	}
-	v6 := target.Address.Is6()
-	if p.links[v6] == nil {
-		l, err := openLink(v6, rtnl.SourceFor(p.config.Sources, target.Address))
-		if err != nil {
-			p.complain.Do(func() { p.config.Logger.Warn("cannot probe backends", "cause", err) })
+	l := p.link(target.Address)
+	path, own := p.config.Path(target.Address)
+	if l == nil || (own && path == ebpf.Path{}) {
+		return
+	}
+	to := netip.AddrPortFrom(target.Address, tunnelprobe.EntranceOf(target.Encap, p.followed.Tunnel.Ports, target.Address).Port)
+	e := p.echoes[target]
+	if e == nil || e.path != path || e.to != to {
+		e = &echo{path: path, to: to}
+		if p.build(e, target, l.port) != nil {
 			return
 		}
-		p.links[v6] = l
+		p.echoes[target] = e
 	}
-	// A probe that cannot be sent, as for want of a route, is one that gets no answer.
-	if echo, err := p.echo(target); err == nil {
-		port := tunnelprobe.EntranceOf(target.Encap, p.followed.Tunnel.Ports, target.Address).Port
-		_ = p.links[v6].send(netip.AddrPortFrom(target.Address, port), echo)
+	if !own {
+		_ = l.send(to, e.packet)
+		return
 	}
+	// The host's firewall does not see frames, and would take their answers for strangers. This one's answer is ignored.
+	if time.Since(e.tracked) > trackingTime {
+		e.tracked = time.Now()
+		decoy, _ := tunnelprobe.Echo(path.Source, target.Address, target.Encap, tunnelprobe.Nonce{}) // build has made its like
+		_ = l.send(to, decoy)
+	}
+	_ = l.sendFrame(path.Link, e.packet)
 }
 
-func (p *Prober) echo(target failover.Target) (echo []byte, err error) {
-	if echo = p.echoes[target]; echo != nil {
-		return echo, nil
+func (p *Prober) link(backend netip.Addr) *link {
+	if p.links[backend.Is6()] == nil {
+		l, err := openLink(backend.Is6(), rtnl.SourceFor(p.config.Sources, backend))
+		if err != nil {
+			p.complain.Do(func() { p.config.Logger.Warn("cannot probe backends", "cause", err) })
+			return nil
+		}
+		p.links[backend.Is6()] = l
 	}
-	source := rtnl.SourceFor(p.config.Sources, target.Address)
+	return p.links[backend.Is6()]
+}
+
+func (p *Prober) build(e *echo, target failover.Target, port uint16) (err error) {
+	source := cmp.Or(e.path.Source, rtnl.SourceFor(p.config.Sources, target.Address))
 	if !source.IsValid() {
 		if source, err = tunnelprobe.SourceFor(target.Address); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	p.echoes[target], err = tunnelprobe.Echo(source, target.Address, target.Encap, p.nonce)
-	return p.echoes[target], err
+	e.packet, err = tunnelprobe.Echo(source, target.Address, target.Encap, p.nonce)
+	if err == nil && e.path.Link != 0 {
+		e.packet, err = tunnelprobe.Frame(e.path.From, e.path.To, e.path.VLAN, netip.AddrPortFrom(source, port), e.to, e.packet)
+	}
+	return err
 }

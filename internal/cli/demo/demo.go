@@ -46,6 +46,8 @@ type Result struct {
 	// Broken counts those that were refused, reset, corrupted or never answered.
 	Broken  int           `json:"broken"`
 	Engines []site.Engine `json:"engines"`
+	// Crashed counts those that were open on the application that was killed, and so are not among the Broken.
+	Crashed int `json:"crashed"`
 	// FailoverSeconds is how long the router went on using the dead balancer.
 	FailoverSeconds float64 `json:"failover_seconds"`
 	// BFD says whether the router had BFD to notice that by.
@@ -69,6 +71,8 @@ type demo struct {
 	// traffic is nil until there is some. The view's goroutine reads it too.
 	traffic  atomic.Pointer[lab.Traffic]
 	failover time.Duration
+	// duringCrash is what became of the connections that opened while an application was killed.
+	duringCrash lab.Report
 }
 
 // Run runs the demo, and leaves nothing behind however it ends.
@@ -141,8 +145,8 @@ func (d *demo) addHosts() error {
 
 // service is adaptive unless a balancer runs IPVS, which has only maglev.
 func (d *demo) service(backends ...*lab.Host) lab.Service {
-	// The backends share one machine, so neither a slow answer nor CPU use says anything about one of them.
-	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS, Keys: lab.Keys{"health": "none"}}
+	// The backends share one machine, so a slow answer says little about one of them, and CPU use nothing.
+	s := lab.Service{Name: serviceName, Backends: backends, Engine: site.IPVS, Keys: lab.Keys{"health": "{fall: 10}"}}
 	if !slices.Contains(d.Engines, site.IPVS) {
 		s.Engine, s.Keys["table"], s.Keys["fixed_shares"] = site.XDP, string(site.Adaptive), "true"
 	}
@@ -159,7 +163,7 @@ func (d *demo) play(ctx context.Context) (Result, error) {
 	}
 
 	for _, step := range []func(context.Context) error{
-		d.start, d.fetch, func(context.Context) error { return d.connect(ctx) }, d.drain, d.add, d.cut,
+		d.start, d.fetch, d.crash, func(context.Context) error { return d.connect(ctx) }, d.drain, d.add, d.cut,
 	} {
 		ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("gave up after %s", patience))
 		err := step(ctx)
@@ -206,9 +210,10 @@ func (d *demo) dwell(ctx context.Context) error {
 }
 
 func (d *demo) result(ctx context.Context, report lab.Report) (Result, error) {
-	longLived := len(report.Conns) + report.Renewed
+	longLived, crash := len(report.Conns)+report.Renewed, d.duringCrash
 	result := Result{
-		Connections: longLived + report.Opened + report.Refused, LongLived: longLived, Broken: report.Broken + report.Refused,
+		Connections: longLived + report.Opened + report.Refused + crash.Opened + crash.Refused, LongLived: longLived,
+		Broken: report.Broken + report.Refused + crash.Rejected, Crashed: crash.Refused - crash.Rejected,
 		FailoverSeconds: seconds(d.failover), BFD: d.BFD > 0, PauseSeconds: seconds(report.LongestPause),
 	}
 	if report.FirstFailure != nil {

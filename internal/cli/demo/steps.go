@@ -74,6 +74,48 @@ func (d *demo) fetch(ctx context.Context) error {
 	return nil
 }
 
+func (d *demo) crash(ctx context.Context) error {
+	victim, load := d.backends[0], lab.Load{NewPerSecond: 100, Timeout: 30 * time.Second}
+	if guest.Inside() {
+		load.NewPerSecond = 5
+	}
+	d.View.Step(fmt.Sprintf("Kill the application on backend %s, under %d new connections a second", victim.Name, load.NewPerSecond))
+	traffic, err := d.StartTraffic(ctx, load)
+	if err != nil {
+		return err
+	}
+	awaitMore := func() error {
+		before := traffic.Report().Opened
+		return d.Await(ctx, func() error {
+			if traffic.Report().Opened < before+load.NewPerSecond {
+				return errors.New("new connections do not open")
+			}
+			return nil
+		})
+	}
+	err = errors.Join(awaitMore(), d.Await(ctx, func() error { return d.judgesItself(ctx, victim) }))
+	victim.Server.Stop()
+	err = errors.Join(err, d.awaitShare(ctx, victim, func(share float64) bool { return share == 0 }), awaitMore())
+	r := traffic.Finish()
+	d.duringCrash = r
+	d.note("Its agent took it out. Of %d connections, %d were refused and %d died with it; the slowest took %.1f s.",
+		r.Opened+r.Refused, r.Rejected, r.Refused-r.Rejected, r.SlowestNew.Seconds())
+	if err := errors.Join(err, victim.Server.Start()); err != nil {
+		return err
+	}
+	d.note("The application starts again, and gets its share back.")
+	return d.awaitShare(ctx, victim, func(share float64) bool { return share >= 1/float64(len(d.backends)+1) })
+}
+
+// judgesItself fails until the site has settled on a snapshot that has the backend's agent check its application.
+func (d *demo) judgesItself(ctx context.Context, backend *lab.Host) error {
+	published, err := d.Conductor.Snapshot(ctx)
+	if err == nil && (published.Services[0].Check == nil || !published.Services[0].Direct) {
+		err = fmt.Errorf("%s does not check itself yet", backend.Name)
+	}
+	return errors.Join(err, d.Ready(ctx))
+}
+
 // connect starts traffic that lasts as long as ctx.
 func (d *demo) connect(ctx context.Context) error {
 	load := lab.Load{

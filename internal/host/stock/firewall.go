@@ -32,6 +32,12 @@ var icmpErrors = map[iptables.Family][]iptables.Rule{
 	},
 }
 
+// echoRequests are what balancers probe with.
+var echoRequests = map[iptables.Family]iptables.Rule{
+	iptables.IPv4: {"-p", "icmp", "--icmp-type", "echo-request"},
+	iptables.IPv6: {"-p", "icmpv6", "--icmpv6-type", "echo-request"},
+}
+
 // chains returns the firewall of each family that needs one.
 func (p Plan) chains(dropBare bool) []iptables.Chain {
 	var chains []iptables.Chain
@@ -94,6 +100,7 @@ func (p Plan) serviceRules(f iptables.Family) []iptables.Rule {
 	for _, local := range p.Addresses {
 		if p.Probed {
 			accept(netip.PrefixFrom(local, local.BitLen()), "-p", "udp", "--dport", strconv.Itoa(site.ProbePort))
+			accept(netip.PrefixFrom(local, local.BitLen()), echoRequests[f]...)
 		}
 	}
 	for _, vip := range p.VIPs() {

@@ -19,6 +19,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"fairlead/agent/internal/engine"
+	"fairlead/ebpf"
 	"fairlead/fou"
 	"fairlead/internal/host/localvip"
 	"fairlead/internal/host/rtnl"
@@ -115,6 +116,9 @@ func open(config Config, driver *ipvs.Driver) (*Engine, error) {
 
 // Supports implements engine.Engine.
 func (e *Engine) Supports(s *site.Frontend) error { return supports(s) }
+
+// Path implements engine.Engine. The kernel routes the tunnels' packets.
+func (e *Engine) Path(netip.Addr) (ebpf.Path, bool) { return ebpf.Path{}, false }
 
 // Apply implements engine.Engine, and reads the counters.
 func (e *Engine) Apply(ctx context.Context, want *engine.Desired, runs func(service string) bool) (failed engine.Failures) {
