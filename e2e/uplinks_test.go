@@ -43,6 +43,10 @@ func newUplinkSite(tb testing.TB, router string, interval time.Duration) *uplink
 		leaf := s.add(lab.HostSpec{Name: fmt.Sprint("leaf", i+1)})
 		s.leaves = append(s.leaves, leaf)
 		s.wire(leaf, uplink)
+		// A leaf that has just lost a VIP would send its packets back up, and the loop's "time exceeded" refuses a connection.
+		for _, vips := range []string{"192.0.2.0/24", "2001:db8:f::/64"} {
+			s.exec(leaf, "ip", "route", "add", "blackhole", vips)
+		}
 		s.must(s.Router.Speaker.AddPeer(leaf), s.Router.Speaker.Start(s.ctx()))
 		s.runLeaf(leaf, router, interval)
 	}
