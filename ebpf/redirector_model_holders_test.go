@@ -32,7 +32,7 @@ var holderCases = []string{
 	"answered without a service", "answered a known peer: true", "answered a known peer: false",
 	"took a shortcut", "asked first", "asked next", "asked a ninth", "asked a doubtful one", "sent to a stock one",
 	"error kept", "reset kept", "kept as sure", "kept as invisible", "dropped",
-	"asked a stand-in", "kept by a stand-in", "passed over the current backend",
+	"asked a stand-in", "relieved", "kept by a stand-in", "passed over the current backend",
 	"new 6 kept", "new 17 kept", "new 6 moved", "new 17 moved",
 }
 
@@ -97,7 +97,9 @@ type modelPath struct {
 	current netip.Addr
 	holders []modelHolder
 	// standing is the host's place among the bucket's stand-ins, from 1, or 0.
-	standing   int
+	standing int
+	// relief is where a SYN goes that the host would refuse, if anywhere.
+	relief     netip.Addr
 	sure       bool
 	generation int
 }
@@ -154,7 +156,10 @@ func (m *redirectorModel) path(s *Service, client netip.AddrPort) (p modelPath) 
 		m.met["passed over the current backend"] = true
 	}
 	if standIns != nil && h.AskStandIns && s.Protocol == TCP {
-		p.generation = (p.generation + 4) % 8
+		p.generation, p.relief = (p.generation+4)%8, p.current
+		if p.standing < len(standIns) && standIns[p.standing] != NoBackend {
+			p.relief = s.Backends[standIns[p.standing]].Address
+		}
 		for i, index := range standIns {
 			if index != NoBackend {
 				add(index, map[bool]int{true: modelDoubtful, false: modelStandIn}[i < p.standing])
@@ -190,6 +195,19 @@ func (m *redirectorModel) shortcut(s *Service, t *modelTunnel, flow modelFlow, p
 		m.shortcuts[key] = modelGuess{path[asked], asked}
 	}
 	return netip.Addr{}
+}
+
+// relieve sets the hop of a SYN that the host would refuse, and reports whether it has one.
+func (m *redirectorModel) relieve(s *Service, t *modelTunnel, flow modelFlow) bool {
+	trusted := m.trusted
+	m.trusted = false
+	t.hop, t.hopRequest = m.path(s, flow.client).relief, modelKeep
+	if t.request != modelNone || !t.hop.IsValid() || m.isLocal(t.hop) {
+		m.trusted = trusted
+		return false
+	}
+	m.met["relieved"] = true
+	return true
 }
 
 // walk sets the hop of a packet at its first hop, if it has one, or says why the packet is dropped.

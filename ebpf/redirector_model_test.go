@@ -168,11 +168,12 @@ func (m *redirectorModel) judgeInner(frame []byte, t *modelTunnel) hopVerdict {
 	case t.request == modelNone && t.gue == nil:
 		t.hop, t.hopRequest = m.other(s, flow.client), map[Protocol]modelRequest{TCP: modelKeep, UDP: modelReturn}[s.Protocol]
 	}
+	port, stays := flow.vip.Port(), !t.hop.IsValid() || m.isLocal(t.hop)
+	if stays && isSYN && s.Holders != nil && !m.listens[port] && slices.Contains(s.Holders.Guarded, Listener{port, t.inner6}) && !m.relieve(s, t, flow) {
+		return hopDrop("not_listening")
+	}
 	switch {
 	case !t.hop.IsValid() || m.isLocal(t.hop):
-		if port := flow.vip.Port(); isSYN && s.Holders != nil && !m.listens[port] && slices.Contains(s.Holders.Guarded, Listener{port, t.inner6}) {
-			return hopDrop("not_listening")
-		}
 		return t.unwrap(frame, s.Name, ip.length)
 	case t.request == modelAsk:
 		m.met[fmt.Sprint("answered a known peer: ", m.knows(t.hop))] = true
@@ -303,12 +304,14 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 		b.restart(t)
 		labtest.Must(t, b.redirector.Apply(t.Context(), model.state))
 		want, running := b.stats(t), b.redirector.running
+		unsure := programMap(t, running.program, "unsure_until")
 		model.generation, model.conntrack = int(b.redirector.generation), running.sawConntrack && running.blind == nil
 		labtest.Must(t, r.host.Do(func() error {
 			var inner []byte
 			for i := range frames {
 				if i > 0 && i%500 == 0 {
-					model.trusted = !model.trusted
+					model.trusted = i%1000 != 0
+					labtest.Must(t, unsure.Put(uint32(0), uint64(0)))
 					labtest.Must(t, b.redirector.Trust(map[bool]time.Duration{true: time.Hour}[model.trusted]))
 				}
 				if i%3 == 0 {
@@ -355,4 +358,21 @@ func checkRedirectorAgainstModel(t *testing.T, seeds, frames int) {
 func TestRedirectorAgreesWithModelOnRandomFrames(t *testing.T) {
 	t.Parallel()
 	checkRedirectorAgainstModel(t, 3, 25000)
+}
+
+// programMap returns a map that the driver keeps no hold of.
+func programMap(t *testing.T, program *cilium.Program, name string) *cilium.Map {
+	info, err := program.Info()
+	labtest.Must(t, err)
+	ids, _ := info.MapIDs()
+	for _, id := range ids {
+		m, err := cilium.NewMapFromID(id)
+		labtest.Must(t, err)
+		t.Cleanup(func() { _ = m.Close() })
+		if info, err := m.Info(); err == nil && info.Name == name {
+			return m
+		}
+	}
+	t.Fatalf("the program has no map %s", name)
+	return nil
 }

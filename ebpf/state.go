@@ -99,7 +99,8 @@ type Holders struct {
 	StandIns [][3]uint16
 	// AskStandIns has the host look there too for a TCP connection, unless it is sure of its tables.
 	AskStandIns bool
-	// Guarded are the ports for which a SYN that meets no listener is dropped, and not refused.
+	// Guarded are the ports for which a SYN that meets no listener is not refused. It goes to a stand-in if AskStandIns is
+	// set, and the host then has no trust for a minute. Otherwise it is dropped.
 	Guarded []Listener
 }
 

@@ -14,6 +14,17 @@ struct {
 	__uint(value_size, 8);
 } trusted_until SEC(".maps");
 
+// unsure_until is the time until which connections may be on stand-ins because this program has sent them there. By then
+// they have been reported.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__uint(key_size, 4);
+	__uint(value_size, 8);
+} unsure_until SEC(".maps");
+
+#define UNSURE_TIME (60 * 1000000000ULL)
+
 enum { MAX_PATH = MAX_TABLES * MAX_COLUMNS + MAX_STAND_INS };
 
 // rows is what a flow's path is made from.
@@ -51,9 +62,10 @@ INLINE const struct header *same_image(const struct visit *v)
 INLINE bool is_trusted(void)
 {
 	u32 zero = 0;
-	const u64 *until = bpf_map_lookup_elem(&trusted_until, &zero);
+	const u64 *until = bpf_map_lookup_elem(&trusted_until, &zero), *from = bpf_map_lookup_elem(&unsure_until, &zero);
+	const u64 now = bpf_ktime_get_coarse_ns();
 
-	return until && bpf_ktime_get_coarse_ns() < *until;
+	return until && from && *from <= now && now < *until;
 }
 
 INLINE u32 bucket_of(const struct visit *v, u32 flags, const u64 key[2], u32 bucket_mask)
@@ -296,6 +308,30 @@ STEP find_holder(struct visit *v)
 		v->needs_claim = true;
 		v->visible = has_conntrack && holders->flags & HOLDERS_TRANSLATED;
 	}
+	return GO_ON;
+}
+
+// find_stand_in sets the hop of a SYN that this host would refuse: the bucket's next stand-in, or after the last its
+// current backend.
+STEP find_stand_in(struct visit *v)
+{
+	const u32 zero = 0;
+	u64 *until = bpf_map_lookup_elem(&unsure_until, &zero);
+	const struct header *image = v ? same_image(v) : NULL;
+	struct rows rows = {};
+
+	if (!v || !image || !until)
+		return drop(DROP_NOT_LISTENING);
+	const struct holders *holders = image_at(image, v->holders);
+	find_rows(image, holders, v, &rows);
+	find_stand_ins(image, holders, &rows);
+	u32 next = rows.rank < MAX_STAND_INS ? member_at(image, holders, rows.stand_ins, rows.rank) : NO_BACKEND;
+	if (next == NO_BACKEND)
+		next = member_at(image, holders, rows.offsets[0], 0);
+	if (!rows.asks_stand_ins || !is_other(next))
+		return drop(DROP_NOT_LISTENING);
+	*until = bpf_ktime_get_coarse_ns() + UNSURE_TIME;
+	set_hop(v, peer_at(image, (u16)next), REQUEST_KEEP);
 	return GO_ON;
 }
 

@@ -128,6 +128,18 @@ INLINE int not_held(struct __sk_buff *skb, const struct visit *v)
 	return v->visible ? drop(DROP_UNCLAIMED) : GO_ON;
 }
 
+// not_listening deals with a SYN that a stopped application would refuse. One that has been passed on already is dropped.
+// TCP sends it again, and by then balancers send it elsewhere.
+INLINE int not_listening(struct __sk_buff *skb, struct visit *v)
+{
+	if (v->request != REQUEST_NONE)
+		return drop(DROP_NOT_LISTENING);
+	int action = find_stand_in(v);
+	if (action == GO_ON)
+		action = send_on(skb, v);
+	return action == GO_ON ? drop(DROP_NOT_LISTENING) : action;
+}
+
 SEC("tc")
 int redirector(struct __sk_buff *skb)
 {
@@ -145,10 +157,9 @@ int redirector(struct __sk_buff *skb)
 		action = answer_probe(skb, &v);
 	if (action != GO_ON)
 		return action;
-	// A stopped application would refuse the SYN. TCP sends it again, and by then balancers send it to another backend.
 	v.needs_listener = v.guarded;
 	if (unlikely(v.guarded) && !stays(skb, &v))
-		return drop(DROP_NOT_LISTENING);
+		return not_listening(skb, &v);
 	return unlikely(v.unserved) ? drop(DROP_NO_SERVICE) : unwrap(skb, &v);
 }
 

@@ -165,9 +165,9 @@ func TestAKindOfProbeThatIsNeverAnsweredTakesNothingOut(t *testing.T) {
 
 func TestProbesKeepToTheirBudget(t *testing.T) {
 	b := newBalancer(10_000)
-	b.after(10 * time.Second)
+	b.after(20 * time.Second)
 	if b.probes != 10_000 || len(b.Findings().Unanswered) > 0 {
-		t.Errorf("%d probes in ten seconds have left %d backends unasked", b.probes, len(b.Findings().Unanswered))
+		t.Errorf("%d probes in twenty seconds have left %d backends unasked", b.probes, len(b.Findings().Unanswered))
 	}
 }
 

@@ -14,7 +14,7 @@ const Tick = 100 * time.Millisecond
 
 const (
 	// budget is how many backends a balancer probes in a tick, besides those that have just missed one.
-	budget = 100
+	budget = 50
 	// fewestTicks is the time between a backend's probes in a site that is within the budget.
 	fewestTicks = 2
 	// misses is how many probes in a row, a tick apart, a backend must miss to count as silent.

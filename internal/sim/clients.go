@@ -158,6 +158,9 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 		case w.now.Before(first.trusted) || v.svc.Backends[slices.Index(v.numbers, first.number)].Drain.Done:
 			first = w.receiver(v, v.slots.Current[c.bucketIn(v)])
 		}
+		if first != nil && first.view == v && w.during(first.stopped) {
+			first = w.relieve(first, c.bucketIn(v))
+		}
 		if first == nil || w.during(first.stopped) {
 			return false
 		}
@@ -166,6 +169,13 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 	w.open = append(w.open, c)
 	w.result.Connections++
 	return true
+}
+
+// relieve returns the backend to which a host whose application has stopped passes a SYN, or nil.
+func (w *churn) relieve(h *host, bucket int) *host {
+	h.trusted, h.unsureUntil = w.now, w.now.Add(time.Minute)
+	standIns, rank := w.standIns(h, bucket)
+	return w.receiver(h.view, append(standIns, h.view.slots.Current[bucket])[rank])
 }
 
 // firstHop returns the backend to which a balancer sends a connection's packets, or nil if that gets none.

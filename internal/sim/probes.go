@@ -78,7 +78,10 @@ func (w *churn) judge(h *host) {
 		h.verdict = report.Verdict{State: verdict.State, Since: w.now}
 	}
 	if standing != h.standing {
-		h.standing, h.trusted, h.unsureUntil = standing, w.now, w.now.Add(report.TrustTime)
+		h.standing, h.trusted = standing, w.now
+		if until := w.now.Add(report.TrustTime); until.After(h.unsureUntil) {
+			h.unsureUntil = until
+		}
 	}
 	covered := h.receipt.Covered && w.now.Sub(h.answered) < 3*time.Second
 	h.answer = failover.NewAnswer(h.view.Sequence, covered, map[string]failover.Standing{serviceName: standing})

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// lookTime is how often listeners are listed. A stopped application must be out before a client repeats its SYN.
+	// lookTime is how often listeners are listed. A stopped application should be out before a client repeats a SYN.
 	lookTime = 250 * time.Millisecond
 	// answerTime is how long the redirector repeats the agent's last answer, which spans a restart of the agent.
 	answerTime = 5 * time.Second

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// guardTime is how long after a listener has gone its SYNs are still dropped, and not refused. If the check covers its
+	// guardTime is how long after a listener has gone its SYNs are still passed on, and not refused. If the check covers its
 	// port, balancers have long sent them elsewhere by then.
 	guardTime = 10 * time.Second
 	// darkGuardTime is the same for a dark service. It lets the next backend of a rolling restart be found up.

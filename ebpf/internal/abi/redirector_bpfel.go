@@ -135,6 +135,7 @@ const (
 	RedirectorMapPaths             = "paths"
 	RedirectorMapShortcuts         = "shortcuts"
 	RedirectorMapTrustedUntil      = "trusted_until"
+	RedirectorMapUnsureUntil       = "unsure_until"
 	RedirectorProgRedirector       = "redirector"
 	RedirectorVarExportAnswerSize  = "export_answer_size"
 	RedirectorVarExportDrop        = "export_drop"
@@ -207,6 +208,7 @@ type RedirectorMapSpecs struct {
 	Paths        *ebpf.MapSpec `ebpf:"paths"`
 	Shortcuts    *ebpf.MapSpec `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.MapSpec `ebpf:"trusted_until"`
+	UnsureUntil  *ebpf.MapSpec `ebpf:"unsure_until"`
 }
 
 // RedirectorVariableSpecs contains global variables before they are loaded into the kernel.
@@ -255,6 +257,7 @@ type RedirectorMaps struct {
 	Paths        *ebpf.Map `ebpf:"paths"`
 	Shortcuts    *ebpf.Map `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.Map `ebpf:"trusted_until"`
+	UnsureUntil  *ebpf.Map `ebpf:"unsure_until"`
 }
 
 func (m *RedirectorMaps) Close() error {
@@ -265,6 +268,7 @@ func (m *RedirectorMaps) Close() error {
 		m.Paths,
 		m.Shortcuts,
 		m.TrustedUntil,
+		m.UnsureUntil,
 	)
 }
 
