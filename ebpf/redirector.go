@@ -47,7 +47,7 @@ type RedirectorConfig struct {
 type Redirector struct {
 	cfg RedirectorConfig
 	// These have locks of their own.
-	trust, answer notice
+	trust, answer, promises notice
 
 	mu sync.Mutex
 	// netlink is nil after Close.
@@ -79,8 +79,11 @@ func NewRedirector(cfg RedirectorConfig) (*Redirector, error) {
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	r := &Redirector{
 		cfg: cfg, netlink: handle, generation: rand.Uint32(), hook: hook.NewIngress(handle, cfg.StateDir),
-		trust:  notice{name: "trusted_until", kind: cilium.Array},
-		answer: notice{name: "answers", kind: cilium.Hash, size: int(abi.RedirectorAnswerSizeANSWER_SIZE)},
+		trust:  notice{spec: cilium.MapSpec{Name: "trusted_until", Type: cilium.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1}},
+		answer: notice{spec: cilium.MapSpec{Name: "answers", Type: cilium.Hash, KeySize: 4, ValueSize: 8 + uint32(abi.RedirectorAnswerLimitANSWER_SIZE), MaxEntries: 1}},
+		promises: notice{spec: cilium.MapSpec{
+			Name: "promises", Type: cilium.Hash, Flags: unix.BPF_F_NO_PREALLOC, KeySize: 16, ValueSize: 8, MaxEntries: uint32(abi.RedirectorAnswerLimitMAX_PROBERS),
+		}},
 	}
 	if r.peers, err = nexthop.NewPeers(r.followPeers, cfg.Logger); err != nil {
 		handle.Close()
@@ -177,7 +180,7 @@ func (r *Redirector) run(plan *redirectorPlan, links []netlink.Link) error {
 
 func (r *Redirector) replace(plan *redirectorPlan, links []netlink.Link) error {
 	notices := map[string]*cilium.Map{}
-	if err := errors.Join(r.trust.openInto(notices), r.answer.openInto(notices)); err != nil {
+	if err := errors.Join(r.trust.openInto(notices), r.answer.openInto(notices), r.promises.openInto(notices)); err != nil {
 		return err
 	}
 	p, err := loadRedirectorProgram(&r.cfg, plan, r.generation+1, notices)
@@ -228,7 +231,13 @@ func (r *Redirector) attach(links []netlink.Link) error {
 
 // Trust says that the tables are known to be the newest for d from now. It replaces what an earlier call said, and a
 // new Redirector starts with no trust. It is cheap, and does not wait for Apply.
-func (r *Redirector) Trust(d time.Duration) error { return r.trust.post(d, nil) }
+//
+// A balancer that no longer gets through may be using stand-ins. So trust ends before any that probes this host would,
+// and should be renewed several times a second. One whose probes have ceased is waited for for a minute.
+func (r *Redirector) Trust(d time.Duration) error {
+	promised, err := r.promises.earliest(d, time.Minute)
+	return errors.Join(err, r.trust.post(promised, nil))
+}
 
 // Answer sets the 128 bytes with which the program answers balancers' probes for d from now. After that it answers
 // with zeros. Like Trust, it does not wait for Apply.
@@ -280,6 +289,7 @@ func (r *Redirector) Close() error {
 		r.running.close()
 		r.trust.close()
 		r.answer.close()
+		r.promises.close()
 		r.netlink, r.running = nil, nil
 	}
 	return nil

@@ -15,6 +15,8 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"fairlead/internal/lab/labtest"
+	"fairlead/internal/site"
+	"fairlead/internal/tunnelprobe"
 )
 
 // bucket is a current backend and then its holders.
@@ -448,4 +450,48 @@ func TestRedirectorLosesNoPacketFromABalancerWhileImagesAreSwapped(t *testing.T)
 		return nil
 	})
 	labtest.Must(t, <-done, err)
+}
+
+func TestRedirectorAnswersProbesAndTrustsNoLongerThanTheyPromise(t *testing.T) {
+	t.Parallel()
+	s := newHopSite(t)
+	serveWeb(t, s.a)
+	for name, kind := range tunnelKinds {
+		s.a.restart(t)
+		r, self, balancer := s.a.redirector, s.a.address.in(kind.outer6), hopNear.in(kind.outer6)
+		encap, port := site.FOU, map[bool]uint16{false: rigPorts.FOU4, true: rigPorts.FOU6}[kind.outer6]
+		if kind.encap == GUE {
+			encap, port = site.GUE, rigPorts.GUE
+		}
+		probe := func(promise time.Duration, want [128]byte) {
+			t.Helper()
+			echo, err := tunnelprobe.Echo(balancer, self, encap, tunnelprobe.Nonce{1}, promise)
+			labtest.Must(t, err)
+			frame, err := tunnelprobe.Frame([6]byte{2, 1}, [6]byte{2, 2}, 0, netip.AddrPortFrom(balancer, 50000), netip.AddrPortFrom(self, port), echo)
+			labtest.Must(t, err)
+			action, reply := s.a.runOn(t, frame)
+			if answer, _ := tunnelprobe.ReadEcho(reply, tunnelprobe.Nonce{1}); action != tcRedirect || answer == nil || *answer != want || reply[1] != 1 {
+				t.Fatalf("%s: got action %d and the frame %x", name, action, reply)
+			}
+		}
+		resets := func() bool {
+			labtest.Must(t, r.Trust(time.Hour))
+			action, _ := s.a.runOn(t, strayFrame(kind, false, s.a))
+			return action == tcContinue
+		}
+		labtest.Must(t, r.Apply(t.Context(), listState(kind, s.a, bucket{s.a})))
+		probe(time.Millisecond, [128]byte{})
+		labtest.Eventually(t, "the promise to run out", func() bool { return !resets() })
+		labtest.Must(t, r.Answer(time.Hour, [128]byte{7, 127: 9}))
+		probe(time.Minute, [128]byte{7, 127: 9})
+		if !resets() {
+			t.Errorf("%s: a new promise has brought no trust", name)
+		}
+		labtest.Must(t, r.Answer(0, [128]byte{7}))
+		probe(0, [128]byte{})
+		probe(time.Minute, [128]byte{})
+		if resets() {
+			t.Errorf("%s: a balancer's warning has not ended the trust", name)
+		}
+	}
 }

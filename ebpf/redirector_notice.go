@@ -2,6 +2,7 @@ package ebpf
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -11,13 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// notice is a map by which a driver tells its programs something between images. Its one value starts with a time, so
-// that it runs out by itself when the agent hangs or dies.
+// notice is a map that a driver shares with its programs between images. Each value starts with a time, so that it runs
+// out by itself when its writer hangs or dies.
 type notice struct {
-	name string
-	kind cilium.MapType
-	// size is that of what follows the time.
-	size int
+	spec cilium.MapSpec
 
 	mu     sync.Mutex
 	value  *cilium.Map
@@ -29,7 +27,7 @@ func (n *notice) openInto(maps map[string]*cilium.Map) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	err := n.open()
-	maps[n.name] = n.value
+	maps[n.spec.Name] = n.value
 	return err
 }
 
@@ -40,9 +38,9 @@ func (n *notice) open() (err error) {
 	if n.value != nil {
 		return nil
 	}
-	n.value, err = cilium.NewMap(&cilium.MapSpec{Name: n.name, Type: n.kind, KeySize: 4, ValueSize: uint32(8 + n.size), MaxEntries: 1})
+	n.value, err = cilium.NewMap(&n.spec)
 	if err != nil {
-		return fmt.Errorf("create the redirector's map %s: %w", n.name, err)
+		return fmt.Errorf("create the redirector's map %s: %w", n.spec.Name, err)
 	}
 	return nil
 }
@@ -54,16 +52,47 @@ func (n *notice) post(d time.Duration, text []byte) error {
 	if err := n.open(); err != nil {
 		return err
 	}
-	// This is the clock that the program reads.
-	var now unix.Timespec
-	if err := unix.ClockGettime(unix.CLOCK_MONOTONIC_COARSE, &now); err != nil {
-		return fmt.Errorf("read the clock: %w", err)
-	}
-	until := binary.NativeEndian.AppendUint64(nil, uint64(now.Nano())+uint64(max(d, 0)))
+	until := binary.NativeEndian.AppendUint64(nil, uint64(programTime()+max(d, 0)))
 	if err := n.value.Put(uint32(0), append(until, text...)); err != nil {
-		return fmt.Errorf("write the redirector's map %s: %w", n.name, err)
+		return fmt.Errorf("write the redirector's map %s: %w", n.spec.Name, err)
 	}
 	return nil
+}
+
+// earliest returns how long it is until the first value runs out, and at most d. It deletes those that did so more than
+// patience ago.
+func (n *notice) earliest(d, patience time.Duration) (time.Duration, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := n.open(); err != nil {
+		return 0, err
+	}
+	var key [16]byte
+	var until int64
+	var expired [][16]byte
+	now, entries := programTime(), n.value.Iterate()
+	for entries.Next(&key, &until) {
+		if left := time.Duration(until) - now; left < -patience {
+			expired = append(expired, key)
+		} else {
+			d = min(d, left)
+		}
+	}
+	err := entries.Err()
+	for _, key := range expired {
+		err = errors.Join(err, n.value.Delete(key))
+	}
+	if err != nil {
+		return 0, fmt.Errorf("read the redirector's map %s: %w", n.spec.Name, err)
+	}
+	return d, nil
+}
+
+// programTime reads the clock that the program does.
+func programTime() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC_COARSE, &now) // every kernel has it
+	return time.Duration(now.Nano())
 }
 
 func (n *notice) close() {

@@ -2,12 +2,13 @@
 // Answers a balancer's probe in the kernel, so that a busy or restarting agent does not make its host look dead.
 #pragma once
 
-#include "redirector.h"
+#include "path.h"
 
-enum answer_size { ANSWER_SIZE = 128 };
+enum answer_limit { ANSWER_SIZE = 128, MAX_PROBERS = 16384 };
 
 // A probe is an echo request for this host's own address. Its data are these words, a nonce of eight bytes, and room for
-// the answer. A host without this program answers it as any other echo request.
+// the answer. That starts with a promise: the milliseconds, in two bytes, for which the balancer will use no stand-in for
+// this host unless it says so first. A host without this program answers it as any other echo request.
 #define QUESTION 0x3f6461656c726961 // "airlead?"
 #define ANSWERED 0x216461656c726961 // "airlead!"
 enum { PROBE_SIZE = sizeof(struct icmp) + 16 + ANSWER_SIZE };
@@ -25,6 +26,18 @@ struct {
 	__uint(key_size, 4);
 	__uint(value_size, sizeof(struct answer));
 } answers SEC(".maps");
+
+// promises has the time at which each balancer's last promise ends. The driver gives no trust beyond the earliest.
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_PROBERS);
+	__uint(key_size, sizeof(union address));
+	__uint(value_size, 8);
+} promises SEC(".maps");
+
+// A probe with no promise is from a balancer that misses this host's answers. The conductor knows of that within this time.
+#define MISSED_TIME (5 * SECOND)
 
 // turn_round addresses a frame to its sender, by way of whoever delivered it.
 INLINE bool turn_round(struct __sk_buff *skb, const bool v6)
@@ -56,16 +69,23 @@ STEP answer_probe(struct __sk_buff *skb, const struct visit *v)
 {
 	const u32 zero = 0;
 	u64 words;
+	__be16 promise;
 
 	if (!v || v->flow.protocol != (v->inner6 ? PROTO_ICMP6 : PROTO_ICMP4) || v->flow.length != v->flow.transport + PROBE_SIZE)
 		return GO_ON;
 	const u32 data = v->inner + v->flow.transport + sizeof(struct icmp);
-	if (bpf_skb_load_bytes(skb, data, &words, sizeof(words)) || words != QUESTION)
+	if (bpf_skb_load_bytes(skb, data, &words, sizeof(words)) || words != QUESTION ||
+	    bpf_skb_load_bytes(skb, data + 16, &promise, sizeof(promise)))
 		return GO_ON;
+	const u64 until = bpf_ktime_get_coarse_ns() + bpf_ntohs(promise) * (SECOND / 1000);
+	bpf_map_update_elem(&promises, &v->flow.client, &until, BPF_ANY);
+	if (!promise)
+		doubt_for(MISSED_TIME);
 
+	promise = 0;
 	words = ANSWERED;
 	const struct answer *answer = bpf_map_lookup_elem(&answers, &zero);
-	if (bpf_skb_store_bytes(skb, data, &words, sizeof(words), 0) ||
+	if (bpf_skb_store_bytes(skb, data, &words, sizeof(words), 0) || bpf_skb_store_bytes(skb, data + 16, &promise, sizeof(promise), 0) ||
 	    (answer && bpf_ktime_get_coarse_ns() < answer->until && bpf_skb_store_bytes(skb, data + 16, answer->text, ANSWER_SIZE, 0)) ||
 	    !(v->outer6 ? turn_round(skb, true) : turn_round(skb, false)))
 		return drop(DROP_REWRITE_FAILED);

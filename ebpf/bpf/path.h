@@ -14,8 +14,7 @@ struct {
 	__uint(value_size, 8);
 } trusted_until SEC(".maps");
 
-// unsure_until is the time until which connections may be on stand-ins because this program has sent them there. By then
-// they have been reported.
+// unsure_until is the time until which this program knows better than its trust: connections may be on stand-ins.
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
@@ -23,7 +22,9 @@ struct {
 	__uint(value_size, 8);
 } unsure_until SEC(".maps");
 
-#define UNSURE_TIME (60 * 1000000000ULL)
+#define SECOND 1000000000ULL
+// A connection that this program has sent to a stand-in has been reported within this time.
+#define REPORT_TIME (60 * SECOND)
 
 enum { MAX_PATH = MAX_TABLES * MAX_COLUMNS + MAX_STAND_INS };
 
@@ -66,6 +67,16 @@ INLINE bool is_trusted(void)
 	const u64 now = bpf_ktime_get_coarse_ns();
 
 	return until && from && *from <= now && now < *until;
+}
+
+INLINE void doubt_for(u64 time)
+{
+	const u32 zero = 0;
+	u64 *until = bpf_map_lookup_elem(&unsure_until, &zero);
+
+	time += bpf_ktime_get_coarse_ns();
+	if (until && *until < time)
+		*until = time;
 }
 
 INLINE u32 bucket_of(const struct visit *v, u32 flags, const u64 key[2], u32 bucket_mask)
@@ -315,12 +326,10 @@ STEP find_holder(struct visit *v)
 // current backend.
 STEP find_stand_in(struct visit *v)
 {
-	const u32 zero = 0;
-	u64 *until = bpf_map_lookup_elem(&unsure_until, &zero);
 	const struct header *image = v ? same_image(v) : NULL;
 	struct rows rows = {};
 
-	if (!v || !image || !until)
+	if (!v || !image)
 		return drop(DROP_NOT_LISTENING);
 	const struct holders *holders = image_at(image, v->holders);
 	find_rows(image, holders, v, &rows);
@@ -330,7 +339,7 @@ STEP find_stand_in(struct visit *v)
 		next = member_at(image, holders, rows.offsets[0], 0);
 	if (!rows.asks_stand_ins || !is_other(next))
 		return drop(DROP_NOT_LISTENING);
-	*until = bpf_ktime_get_coarse_ns() + UNSURE_TIME;
+	doubt_for(REPORT_TIME);
 	set_hop(v, peer_at(image, (u16)next), REQUEST_KEEP);
 	return GO_ON;
 }

@@ -10,7 +10,7 @@
 #include "unwrap.h"
 
 EXPORT(enum, drop);
-EXPORT(enum, answer_size);
+EXPORT(enum, answer_limit);
 EXPORT(enum, peer_flag);
 EXPORT(enum, holder_limit);
 EXPORT(enum, holders_flag);

@@ -133,5 +133,5 @@ func isCurrent(svc *snapshot.Service, b *snapshot.Backend) bool {
 	if svc.Slots != nil {
 		return slices.ContainsFunc(svc.Slots.Current, func(i uint16) bool { return i != table.None && svc.Backends[i].Alias == b.Alias })
 	}
-	return slices.ContainsFunc(svc.Current, func(m table.Member) bool { return m.Alias == b.Alias })
+	return svc.InCurrent(b.Alias)
 }

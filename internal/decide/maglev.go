@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/table"
@@ -16,7 +17,7 @@ func (s *step) maglev() {
 		s.replaceList(want)
 		return
 	}
-	switch alive := s.without(svc.Current, func(b *snapshot.Backend) bool { return b.Down }); {
+	switch alive := s.without(svc.Current, isDown); {
 	case len(alive) < len(svc.Current):
 		s.dropFailed(alive, want)
 	case s.table == nil && !slices.Equal(svc.Current, s.old.Current):
@@ -140,6 +141,9 @@ func (s *step) dropFailed(alive, want []table.Member) {
 			alive = aware
 		}
 	}
+	if s.prepareShift(alive) {
+		return
+	}
 	previous := s.svc.Current
 	if s.svc.Previous != nil && s.svc.Change.Phase != snapshot.Prepared {
 		// The change before is still emptying, and has far more at stake than the few buckets that shift now.
@@ -151,6 +155,36 @@ func (s *step) dropFailed(alive, want []table.Member) {
 		s.progress.Moving++
 	}
 }
+
+// prepareShift reports whether the list without the failed backends has to wait. It also shifts some buckets between
+// healthy ones, which would reset connections while they trust their old tables. Stand-ins serve for the failed meanwhile,
+// and the wait ends when that trust does.
+func (s *step) prepareShift(alive []table.Member) bool {
+	svc := &s.svc
+	uncovered := func(b snapshot.Backend) bool { return b.ProbedSince == 0 || b.Agent == "" }
+	if !svc.Direct || slices.ContainsFunc(svc.Backends, uncovered) || s.without(svc.Current, isDown) == nil {
+		return false
+	}
+	t, coming, shifts := s.editTable(), svc.Column(alive), false
+	for bucket, next := range coming {
+		current, holders := t.Current[bucket], t.holders(bucket)
+		if current == none || current == next || svc.Backends[current].Down || len(holders) == snapshot.MaxHolders {
+			continue
+		}
+		if !slices.Contains(holders, next) {
+			s.prepare(bucket, next)
+			s.enter(snapshot.Prepared)
+		}
+		shifts = shifts || !s.settled(t.Changed[bucket])
+	}
+	if !shifts || s.now.Sub(svc.Change.Since) > report.TrustTime {
+		return false
+	}
+	s.progress.Moving++
+	return true
+}
+
+func isDown(b *snapshot.Backend) bool { return b.Down }
 
 // reweighted reports whether the current list's backends have weights that it does not follow yet.
 func (s *step) reweighted() bool {

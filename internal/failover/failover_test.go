@@ -101,10 +101,11 @@ type balancer struct {
 	inTouch    bool
 	now, heard time.Time
 	probes     int
+	promised   map[netip.Addr]time.Time
 }
 
 func newBalancer(backends int) *balancer {
-	b := &balancer{answers: map[netip.Addr]Answer{}, from: Redirector, inTouch: true, now: time.Unix(1e9, 0)}
+	b := &balancer{answers: map[netip.Addr]Answer{}, promised: map[netip.Addr]time.Time{}, from: Redirector, inTouch: true, now: time.Unix(1e9, 0)}
 	b.snapshot, _ = siteOf(backends)
 	for n := range backends {
 		b.answers[address(n)] = Answer{}
@@ -116,8 +117,9 @@ func newBalancer(backends int) *balancer {
 func (b *balancer) after(d time.Duration) (plan Plan) {
 	for range d / Tick {
 		b.now = b.now.Add(Tick)
-		b.Next(func(target Target) {
+		b.Next(func(target Target, promise time.Duration) {
 			b.probes++
+			b.promised[target.Address] = b.now.Add(promise)
 			if answer, answers := b.answers[target.Address]; answers {
 				b.Heard(target.Address, b.from, answer)
 			}
@@ -137,14 +139,17 @@ func (b *balancer) wantOut(t *testing.T, d time.Duration, want ...uint16) {
 	}
 }
 
-func TestASilentBackendIsOutWithinASecondAndReturnsOnceItHasNoTrust(t *testing.T) {
+func TestASilentBackendIsOutWithinASecondAndReturnsAfterTwo(t *testing.T) {
 	b := newBalancer(3)
 	b.wantOut(t, time.Second)
 	delete(b.answers, address(1))
 	b.wantOut(t, 300*time.Millisecond)
 	b.wantOut(t, 400*time.Millisecond, 1)
+	if b.promised[address(1)].After(b.now) || !b.promised[address(0)].After(b.now) {
+		t.Errorf("at %v the promises are %v", b.now, b.promised)
+	}
 	b.answers[address(1)] = Answer{}
-	b.wantOut(t, report.TrustTime-200*time.Millisecond, 1)
+	b.wantOut(t, 1500*time.Millisecond, 1)
 	b.wantOut(t, time.Second)
 }
 

@@ -49,14 +49,14 @@ func (p *Planner) Plan(s *snapshot.Snapshot, f *Findings, receipt *report.Receip
 	}
 	lost := now.Sub(heard) >= lostTime
 	stale := lost && now.Sub(p.behindSince) >= behindTime
-	var plan Plan
-	if stale || len(f.Silent)+len(f.answers) > 0 {
-		plan = Plan{Out: map[string][]uint16{}, Trouble: map[string]string{}}
-		for i := range s.Services {
-			plan.judge(&s.Services[i], f)
-			if stale {
-				plan.Trouble[s.Services[i].Name] = "it is out of touch with the conductor, and backends have a newer snapshot"
-			}
+	plan := Plan{Out: map[string][]uint16{}, Trouble: map[string]string{}}
+	for i := range s.Services {
+		svc := &s.Services[i]
+		if len(f.Silent)+len(f.answers) > 0 || svc.Change.Phase == snapshot.Prepared {
+			plan.judge(svc, f)
+		}
+		if stale {
+			plan.Trouble[svc.Name] = "it is out of touch with the conductor, and backends have a newer snapshot"
 		}
 	}
 	if len(plan.Trouble) == 0 || p.troubleAt.IsZero() {
@@ -71,7 +71,7 @@ func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
 	var out, failing []uint16
 	serving, silent := 0, 0
 	for i, b := range svc.Backends {
-		if b.Gone() {
+		if b.Gone() && !svc.InCurrent(b.Alias) {
 			continue
 		}
 		serving++
@@ -84,7 +84,7 @@ func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
 		case f.Silent[b.Address]:
 			out = append(out, uint16(i))
 			silent++
-		case standing == Stopped:
+		case standing == Stopped, b.Down:
 			out = append(out, uint16(i))
 		case standing == Failing:
 			failing = append(failing, uint16(i))

@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"time"
 
-	"fairlead/internal/report"
 	"fairlead/internal/site"
 	"fairlead/internal/snapshot"
 )
@@ -19,9 +18,9 @@ const (
 	fewestTicks = 2
 	// misses is how many probes in a row, a tick apart, a backend must miss to count as silent.
 	misses = 4
-	// returnTicks is how long it must then answer. By then it has lost any trust that it had before it fell silent, and
-	// so looks for the connections that went to its stand-ins.
-	returnTicks = int(report.TrustTime/Tick) + 1
+	// returnTicks is how long it must then answer. That keeps a link that flaps from moving its buckets to and fro, and lets
+	// a host that has just booted judge its application.
+	returnTicks = 20
 	// firstTicks is how long a backend has for its first answer, since its agent may only just have learnt of the service.
 	firstTicks = 50
 )
@@ -107,7 +106,10 @@ func (t *Tracker) Has(target Target) bool {
 }
 
 // Next moves on by a tick, and calls probe for each backend that is due. Answers must have been recorded before.
-func (t *Tracker) Next(probe func(Target)) {
+//
+// Each probe promises that the backend will not count as silent for so long, unless a probe with no promise warns it. So
+// it can stop resetting unknown connections before any goes to a stand-in.
+func (t *Tracker) Next(probe func(to Target, promise time.Duration)) {
 	t.tick++
 	period := max(fewestTicks, (len(t.order)+budget-1)/budget)
 	for i, b := range t.order {
@@ -121,8 +123,12 @@ func (t *Tracker) Next(probe func(Target)) {
 			t.findings = nil
 		}
 		if (t.tick+i)%period == 0 || (b.known && !b.silent && b.unanswered > 0) {
+			promise := time.Duration(period+misses) * Tick
+			if b.silent || b.unanswered >= misses/2 {
+				promise = 0
+			}
 			b.unanswered++
-			probe(b.Target)
+			probe(b.Target, promise)
 		}
 	}
 }

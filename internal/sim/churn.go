@@ -31,12 +31,35 @@ type Churn struct {
 	LongLife  time.Duration
 	// AgentLag and ReportLag are the longest that a snapshot and a report take to arrive. Reports overtake each other.
 	AgentLag, ReportLag time.Duration
-	// Faults adds wrong verdicts, deaths, stopped applications, partitions, paused agents and lost state.
-	Faults bool
+	// Faults are those that happen.
+	Faults []Fault
 	// Reshapes adds changes of hash, size, kind of table and key, and Takeover starts behind another balancer.
 	Reshapes, Takeover bool
 	// Without names a rule to take out.
 	Without Rule
+}
+
+// Fault is a kind of fault.
+type Fault int
+
+// The faults.
+const (
+	ConductorsCheckFails Fault = iota
+	BothChecksFail
+	BackendDies
+	HostIsCutOff
+	AgentPauses
+	BackendsAreCutOff
+	AllAreCutOff
+	BalancerLosesBackend
+	ApplicationStops
+	StateIsLost
+)
+
+// Faults lists them all.
+var Faults = []Fault{
+	ConductorsCheckFails, BothChecksFail, BackendDies, HostIsCutOff, AgentPauses, BackendsAreCutOff, AllAreCutOff,
+	BalancerLosesBackend, ApplicationStops, StateIsLost,
 }
 
 // Rule is a safety rule. Each is taken out by misleading the conductor, or by changing the model of the redirector.
@@ -125,7 +148,7 @@ func (c Churn) Run() ChurnResult {
 	w.conductor.file = w.spec()
 	w.startConductor()
 	for n := range balancerCount {
-		w.balancers = append(w.balancers, &host{name: fmt.Sprint("lb", n), role: site.RoleBalancer, probing: probing{severed: map[int]time.Time{}}})
+		w.balancers = append(w.balancers, &host{name: fmt.Sprint("lb", n), role: site.RoleBalancer, number: n, probing: probing{severed: map[int]time.Time{}}})
 	}
 	for n := range w.weights {
 		w.backends = append(w.backends, &host{name: backendName(n), role: site.RoleBackend, number: n})
@@ -142,7 +165,7 @@ func (c Churn) Run() ChurnResult {
 		if w.changes.Float64()*c.Between.Seconds() < 1 && w.change() {
 			left--
 		}
-		if c.Faults && w.faults.Float64()*c.Between.Seconds() < 1 {
+		if c.Faults != nil && w.faults.Float64()*c.Between.Seconds() < 1 {
 			w.fault()
 		}
 	}
@@ -286,32 +309,32 @@ func (w *churn) fault() {
 	}
 	backend, anyHost := w.backends[r.IntN(len(w.backends))], w.hosts()[r.IntN(balancerCount+len(w.backends))]
 	w.epoch++
-	switch r.IntN(10) {
-	case 0:
+	switch w.Faults[r.IntN(len(w.Faults))] {
+	case ConductorsCheckFails:
 		backend.failsChecks = until
-	case 1:
+	case BothChecksFail:
 		backend.failsChecks, backend.failsOwnChecks = until, until
-	case 7:
+	case BalancerLosesBackend:
 		w.balancers[r.IntN(balancerCount)].severed[backend.number] = until
-	case 8:
+	case ApplicationStops:
 		backend.stopped = until
 		w.forget(backend)
-	case 2:
+	case BackendDies:
 		backend.dead = until
 		w.forget(backend)
-	case 3:
+	case HostIsCutOff:
 		anyHost.cutOff = until
-	case 4:
+	case AgentPauses:
 		anyHost.paused = until
-	case 5:
+	case BackendsAreCutOff:
 		for _, h := range w.backends {
 			h.cutOff = until
 		}
-	case 6:
+	case AllAreCutOff:
 		for _, h := range w.hosts() {
 			h.cutOff = until
 		}
-	default:
+	case StateIsLost:
 		w.startConductor()
 	}
 }

@@ -18,7 +18,7 @@ func hostile(kind site.Table, seed uint64) Churn {
 	run := Churn{
 		Seed: seed, Table: kind, Buckets: 64, Backends: 6, Changes: 20, Between: 15 * time.Second,
 		Rate: 3, PerBucket: densities[seed%3], LongLife: 10 * time.Minute,
-		Faults: true, Reshapes: seed%2 == 0, Takeover: seed%5 == 0,
+		Faults: Faults, Reshapes: seed%2 == 0, Takeover: seed%5 == 0,
 	}
 	run.AgentLag = []time.Duration{0, 2 * time.Second, 10 * time.Second, 30 * time.Second}[seed%4]
 	run.ReportLag = []time.Duration{0, 0, time.Second, 2 * time.Second, 5 * time.Second, 20 * time.Second, time.Minute}[seed%7]
@@ -59,9 +59,11 @@ func revealing(rule Rule, seed uint64) Churn {
 	run.PerBucket = min(run.PerBucket, 4)
 	switch rule {
 	case Grace:
-		run.PerBucket, run.Faults, run.AgentLag, run.ReportLag = 0, false, 0, 0
+		run.PerBucket, run.Faults, run.AgentLag, run.ReportLag = 0, nil, 0, 0
+	case StoodIn:
+		run.Faults = []Fault{BalancerLosesBackend}
 	case Wavering:
-		run.PerBucket, run.Rate, run.Changes, run.Between = 4, 30, 2, time.Minute
+		run.PerBucket, run.Rate, run.Changes, run.Between, run.Faults = 4, 30, 2, time.Minute, []Fault{ConductorsCheckFails}
 		run.Reshapes, run.Takeover, run.AgentLag, run.ReportLag = false, false, 4*time.Second, 4*time.Second
 	default:
 	}

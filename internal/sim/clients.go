@@ -155,10 +155,10 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 			w.result.StoodIn++
 		case rank > 0:
 		// A host that knows better than the balancer hands the SYN to the bucket's current backend.
-		case w.now.Before(first.trusted) || v.svc.Backends[slices.Index(v.numbers, first.number)].Drain.Done:
+		case w.trusts(first) || v.svc.Backends[slices.Index(v.numbers, first.number)].Drain.Done:
 			first = w.receiver(v, v.slots.Current[c.bucketIn(v)])
 		}
-		if first != nil && first.view == v && w.during(first.stopped) {
+		if first != nil && first.view == v && w.during(first.stopped) && !first.translates() {
 			first = w.relieve(first, c.bucketIn(v))
 		}
 		if first == nil || w.during(first.stopped) {
@@ -173,7 +173,7 @@ func (w *churn) connect(life time.Duration, long bool) bool {
 
 // relieve returns the backend to which a host whose application has stopped passes a SYN, or nil.
 func (w *churn) relieve(h *host, bucket int) *host {
-	h.trusted, h.unsureUntil = w.now, w.now.Add(time.Minute)
+	h.doubt(w.now, time.Minute)
 	standIns, rank := w.standIns(h, bucket)
 	return w.receiver(h.view, append(standIns, h.view.slots.Current[bucket])[rank])
 }
@@ -203,7 +203,7 @@ func (w *churn) receiver(v *view, backend uint16) *host {
 func (w *churn) sure(h *host, bucket int) bool {
 	v := h.view
 	current := v.slots.Current[bucket] != table.None && v.numbers[v.slots.Current[bucket]] == h.number
-	return current && (w.now.Before(h.trusted) || w.Without == Trust) && (!v.svc.Learning() || w.Without == Learning)
+	return current && (w.trusts(h) || w.Without == Trust) && (!v.svc.Learning() || w.Without == Learning)
 }
 
 // standIns returns those of a bucket unless the host is sure, and its place among them from 1, or 0.
@@ -242,7 +242,7 @@ func (w *churn) forward() {
 	}
 	var routes []*host
 	for _, via := range w.balancers {
-		same := func(o *host) bool { return o.view == via.view && o.plan.Out == nil && len(o.severed) == 0 }
+		same := func(o *host) bool { return o.view == via.view && len(o.plan.Out) == 0 && len(o.severed) == 0 }
 		if via.announces() && (!same(via) || !slices.ContainsFunc(routes, same)) {
 			routes = append(routes, via)
 		}

@@ -30,6 +30,8 @@ type host struct {
 	standing    failover.Standing
 	answer      failover.Answer
 	unsureUntil time.Time
+	// probedAt is when each balancer's probes last reached it.
+	probedAt [balancerCount]time.Time
 
 	view     *view
 	fetching bool

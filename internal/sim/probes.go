@@ -33,10 +33,15 @@ func (w *churn) probe() {
 		}
 		w.replan(h)
 		for range time.Second / failover.Tick {
-			h.tracker.Next(func(target failover.Target) {
+			h.tracker.Next(func(target failover.Target, promise time.Duration) {
 				b := w.backends[backendNumber(target.Address)]
-				if w.reaches(h, b) && (w.Without != AskBalancers || w.inTouch(b)) {
-					h.tracker.Heard(target.Address, failover.Redirector, b.answer)
+				if !w.reaches(h, b) || (w.Without == AskBalancers && !w.inTouch(b)) {
+					return
+				}
+				h.tracker.Heard(target.Address, failover.Redirector, b.answer)
+				b.probedAt[h.number] = w.now
+				if promise == 0 && w.Without != StoodIn {
+					b.doubt(w.now, 5*time.Second)
 				}
 			})
 		}
@@ -59,6 +64,22 @@ func (w *churn) reaches(balancer, backend *host) bool {
 	return backend.view != nil && w.receives(backend) && !w.during(balancer.severed[backend.number])
 }
 
+// translates says that a backend's own checks would tell nothing, so that only the conductor's do.
+func (h *host) translates() bool { return h.number%3 == 2 }
+
+func (h *host) doubt(now time.Time, d time.Duration) {
+	h.trusted = now
+	if until := now.Add(d); until.After(h.unsureUntil) {
+		h.unsureUntil = until
+	}
+}
+
+// trusts reports whether a backend has the conductor's word, and has missed no balancer's probes in the last minute.
+func (w *churn) trusts(h *host) bool {
+	missed := func(at time.Time) bool { return at.Before(w.now) && w.now.Sub(at) < time.Minute }
+	return w.now.Before(h.trusted) && (w.Without == StoodIn || !slices.ContainsFunc(h.probedAt[:], missed))
+}
+
 // judge does what a backend's agent does about its own checks.
 func (w *churn) judge(h *host) {
 	if h.view == nil || w.during(h.dead, h.paused) {
@@ -66,6 +87,8 @@ func (w *churn) judge(h *host) {
 	}
 	verdict, standing := report.Verdict{State: site.Up}, failover.In
 	switch {
+	case h.translates():
+		verdict.State = ""
 	case w.during(h.stopped):
 		verdict.State, standing = site.Dead, failover.Stopped
 	case w.during(h.failsOwnChecks):
@@ -78,10 +101,8 @@ func (w *churn) judge(h *host) {
 		h.verdict = report.Verdict{State: verdict.State, Since: w.now}
 	}
 	if standing != h.standing {
-		h.standing, h.trusted = standing, w.now
-		if until := w.now.Add(report.TrustTime); until.After(h.unsureUntil) {
-			h.unsureUntil = until
-		}
+		h.standing = standing
+		h.doubt(w.now, report.TrustTime)
 	}
 	covered := h.receipt.Covered && w.now.Sub(h.answered) < 3*time.Second
 	h.answer = failover.NewAnswer(h.view.Sequence, covered, map[string]failover.Standing{serviceName: standing})

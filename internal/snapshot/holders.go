@@ -85,6 +85,13 @@ func (s *Service) UsesStandIns() bool {
 	return s.Direct || s.UDP == site.Datagram || s.Hash == site.HashQUIC || (s.Check != nil && s.Check.Tunnel)
 }
 
+// InCurrent reports whether the current list of a maglev table has an alias. It does for a moment after the backend has
+// gone down.
+func (s *Service) InCurrent(alias netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(s.Current, alias, func(m table.Member, alias netip.Addr) int { return m.Alias.Compare(alias) })
+	return found
+}
+
 // AllSlots returns the service's table with every holder.
 func (s *Service) AllSlots() *Slots {
 	if stored := cmp.Or(s.Lists, s.Slots); stored != nil {

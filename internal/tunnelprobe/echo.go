@@ -3,7 +3,9 @@ package tunnelprobe
 import (
 	"bytes"
 	"encoding/binary"
+	"math"
 	"net/netip"
+	"time"
 
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
@@ -23,10 +25,11 @@ const (
 // Nonce keeps those who cannot see the probes from answering them.
 type Nonce [8]byte
 
-// Echo returns the UDP payload of an echo.
-func Echo(source, backend netip.Addr, encap site.Encap, nonce Nonce) ([]byte, error) {
+// Echo returns the UDP payload of an echo. promise is as for failover.Tracker.Next.
+func Echo(source, backend netip.Addr, encap site.Encap, nonce Nonce, promise time.Duration) ([]byte, error) {
 	data := make(gopacket.Payload, echoDataSize)
-	copy(data, question+string(nonce[:]))
+	n := copy(data, question+string(nonce[:]))
+	binary.BigEndian.PutUint16(data[n:], uint16(min(promise.Milliseconds(), math.MaxUint16)))
 	if backend.Is4() {
 		request := &layers.ICMPv4{TypeCode: layers.CreateICMPv4TypeCode(layers.ICMPv4TypeEchoRequest, 0)}
 		return serialize(header(encap, backend), ipHeader(source, backend, layers.IPProtocolICMPv4), request, data)

@@ -40,7 +40,9 @@ type Judge struct {
 
 	mu sync.Mutex
 	// unsureUntil is until when balancers may send, or have sent, connections to stand-ins before the conductor knows.
-	unsureUntil, coveredUntil time.Time
+	unsureUntil time.Time
+	// These are the conductor's word.
+	trustedUntil, coveredUntil time.Time
 }
 
 // received is the services whose VIPs the host holds, and the snapshot that they are from.
@@ -75,18 +77,18 @@ func (j *Judge) Answer() failover.Answer { return j.judgement.Load().answer }
 func (j *Judge) Receipt(receipt *report.Receipt, sent time.Time) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.coveredUntil = time.Time{}
+	j.trustedUntil, j.coveredUntil = sent, sent
 	if receipt.Covered {
 		j.coveredUntil = sent.Add(coveredTime)
 	}
 	if receipt.Fresh && sent.After(j.unsureUntil) {
-		sent = sent.Add(report.TrustTime)
+		j.trustedUntil = sent.Add(report.TrustTime)
 	}
-	j.trust(time.Until(sent))
+	j.renewTrust()
 }
 
-func (j *Judge) trust(d time.Duration) {
-	if err := j.redirector.Trust(d); err != nil {
+func (j *Judge) renewTrust() {
+	if err := j.redirector.Trust(time.Until(j.trustedUntil)); err != nil {
 		j.log.Debug("packets that no backend claims are dropped, and not reset", "cause", err)
 	}
 }
@@ -145,10 +147,10 @@ func (j *Judge) publish(old, next *judgement, sequence uint64) {
 	defer j.mu.Unlock()
 	for service, standing := range next.standings {
 		if standing != old.standings[service] {
-			j.unsureUntil = time.Now().Add(report.TrustTime)
-			j.trust(0)
+			j.trustedUntil, j.unsureUntil = time.Now(), time.Now().Add(report.TrustTime)
 		}
 	}
+	j.renewTrust()
 	next.answer = failover.NewAnswer(sequence, time.Now().Before(j.coveredUntil), next.standings)
 	j.judgement.Store(next)
 	if err := j.redirector.Answer(answerTime, next.answer); err != nil {

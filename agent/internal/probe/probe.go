@@ -54,8 +54,9 @@ type Prober struct {
 
 // echo is a backend's probe, which is made once for each way there.
 type echo struct {
-	path ebpf.Path
-	to   netip.AddrPort
+	path    ebpf.Path
+	to      netip.AddrPort
+	promise time.Duration
 	// packet is a whole frame where there is a path, and otherwise the payload for the kernel.
 	packet []byte
 	// tracked is when the kernel last sent the backend a packet.
@@ -120,7 +121,7 @@ func (p *Prober) read(from netip.Addr, reply []byte) {
 }
 
 // probe ignores errors in sending. A probe that cannot be sent, as for want of a route, is one that gets no answer.
-func (p *Prober) probe(target failover.Target) {
+func (p *Prober) probe(target failover.Target, promise time.Duration) {
 	if target.Name == p.config.Backend {
 		p.tracker.Heard(target.Address, failover.ThisHost, p.config.OwnAnswer())
 		return
@@ -132,8 +133,8 @@ func (p *Prober) probe(target failover.Target) {
 	}
 	to := netip.AddrPortFrom(target.Address, tunnelprobe.EntranceOf(target.Encap, p.followed.Tunnel.Ports, target.Address).Port)
 	e := p.echoes[target]
-	if e == nil || e.path != path || e.to != to {
-		e = &echo{path: path, to: to}
+	if e == nil || e.path != path || e.to != to || e.promise != promise {
+		e = &echo{path: path, to: to, promise: promise}
 		if p.build(e, target, l.port) != nil {
 			return
 		}
@@ -146,7 +147,7 @@ func (p *Prober) probe(target failover.Target) {
 	// The host's firewall does not see frames, and would take their answers for strangers. This one's answer is ignored.
 	if time.Since(e.tracked) > trackingTime {
 		e.tracked = time.Now()
-		decoy, _ := tunnelprobe.Echo(path.Source, target.Address, target.Encap, tunnelprobe.Nonce{}) // build has made its like
+		decoy, _ := tunnelprobe.Echo(path.Source, target.Address, target.Encap, tunnelprobe.Nonce{}, promise) // build has made its like
 		_ = l.send(to, decoy)
 	}
 	_ = l.sendFrame(path.Link, e.packet)
@@ -171,7 +172,7 @@ func (p *Prober) build(e *echo, target failover.Target, port uint16) (err error)
 			return err
 		}
 	}
-	e.packet, err = tunnelprobe.Echo(source, target.Address, target.Encap, p.nonce)
+	e.packet, err = tunnelprobe.Echo(source, target.Address, target.Encap, p.nonce, e.promise)
 	if err == nil && e.path.Link != 0 {
 		e.packet, err = tunnelprobe.Frame(e.path.From, e.path.To, e.path.VLAN, netip.AddrPortFrom(source, port), e.to, e.packet)
 	}

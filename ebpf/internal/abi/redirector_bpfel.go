@@ -13,10 +13,11 @@ import (
 	"github.com/cilium/ebpf"
 )
 
-type RedirectorAnswerSize uint32
+type RedirectorAnswerLimit uint32
 
 const (
-	RedirectorAnswerSizeANSWER_SIZE RedirectorAnswerSize = 128
+	RedirectorAnswerLimitANSWER_SIZE RedirectorAnswerLimit = 128
+	RedirectorAnswerLimitMAX_PROBERS RedirectorAnswerLimit = 16384
 )
 
 type RedirectorCounter struct {
@@ -133,11 +134,12 @@ const (
 	RedirectorMapCounters          = "counters"
 	RedirectorMapImages            = "images"
 	RedirectorMapPaths             = "paths"
+	RedirectorMapPromises          = "promises"
 	RedirectorMapShortcuts         = "shortcuts"
 	RedirectorMapTrustedUntil      = "trusted_until"
 	RedirectorMapUnsureUntil       = "unsure_until"
 	RedirectorProgRedirector       = "redirector"
-	RedirectorVarExportAnswerSize  = "export_answer_size"
+	RedirectorVarExportAnswerLimit = "export_answer_limit"
 	RedirectorVarExportDrop        = "export_drop"
 	RedirectorVarExportHeader      = "export_header"
 	RedirectorVarExportHolderLimit = "export_holder_limit"
@@ -206,6 +208,7 @@ type RedirectorMapSpecs struct {
 	Counters     *ebpf.MapSpec `ebpf:"counters"`
 	Images       *ebpf.MapSpec `ebpf:"images"`
 	Paths        *ebpf.MapSpec `ebpf:"paths"`
+	Promises     *ebpf.MapSpec `ebpf:"promises"`
 	Shortcuts    *ebpf.MapSpec `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.MapSpec `ebpf:"trusted_until"`
 	UnsureUntil  *ebpf.MapSpec `ebpf:"unsure_until"`
@@ -215,7 +218,7 @@ type RedirectorMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type RedirectorVariableSpecs struct {
-	ExportAnswerSize  *ebpf.VariableSpec `ebpf:"export_answer_size"`
+	ExportAnswerLimit *ebpf.VariableSpec `ebpf:"export_answer_limit"`
 	ExportDrop        *ebpf.VariableSpec `ebpf:"export_drop"`
 	ExportHeader      *ebpf.VariableSpec `ebpf:"export_header"`
 	ExportHolderLimit *ebpf.VariableSpec `ebpf:"export_holder_limit"`
@@ -255,6 +258,7 @@ type RedirectorMaps struct {
 	Counters     *ebpf.Map `ebpf:"counters"`
 	Images       *ebpf.Map `ebpf:"images"`
 	Paths        *ebpf.Map `ebpf:"paths"`
+	Promises     *ebpf.Map `ebpf:"promises"`
 	Shortcuts    *ebpf.Map `ebpf:"shortcuts"`
 	TrustedUntil *ebpf.Map `ebpf:"trusted_until"`
 	UnsureUntil  *ebpf.Map `ebpf:"unsure_until"`
@@ -266,6 +270,7 @@ func (m *RedirectorMaps) Close() error {
 		m.Counters,
 		m.Images,
 		m.Paths,
+		m.Promises,
 		m.Shortcuts,
 		m.TrustedUntil,
 		m.UnsureUntil,
@@ -276,7 +281,7 @@ func (m *RedirectorMaps) Close() error {
 //
 // It can be passed to LoadRedirectorObjects or ebpf.CollectionSpec.LoadAndAssign.
 type RedirectorVariables struct {
-	ExportAnswerSize  *ebpf.Variable `ebpf:"export_answer_size"`
+	ExportAnswerLimit *ebpf.Variable `ebpf:"export_answer_limit"`
 	ExportDrop        *ebpf.Variable `ebpf:"export_drop"`
 	ExportHeader      *ebpf.Variable `ebpf:"export_header"`
 	ExportHolderLimit *ebpf.Variable `ebpf:"export_holder_limit"`

@@ -30,7 +30,7 @@ func standIns(services []snapshot.Service, out map[string][]uint16) map[netip.Ad
 		// A service that names XDP has stand-ins by bucket, of which this takes the first.
 		ranked := failover.NewStandIns(s, s.Column(s.Current))
 		for j, b := range s.Backends {
-			if !anyOut[b.Address] || b.Gone() {
+			if !anyOut[b.Address] || (b.Gone() && !s.InCurrent(b.Alias)) {
 				continue
 			}
 			pick, isOut := s.Backends[ranked.Pick(uint16(j), 0, out[s.Name])].Address, slices.Contains(out[s.Name], uint16(j))
