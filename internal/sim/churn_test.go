@@ -71,7 +71,7 @@ func revealing(rule Rule, seed uint64) Churn {
 }
 
 // firstSeed is where the search starts for the rules whose absence few seeds show. A stale entry only costs time.
-var firstSeed = map[Rule]uint64{Prepare: 13, AskBalancers: 28, Wavering: 117}
+var firstSeed = map[Rule]uint64{Prepare: 183, AskBalancers: 65, Wavering: 157}
 
 func TestEachSafetyRuleIsNeeded(t *testing.T) {
 	for _, rule := range Rules {
