@@ -21,10 +21,13 @@ const (
 func (s *State) observeDoubts(now time.Time) {
 	unconfirmed := map[netip.Addr]bool{}
 	s.wavering, s.ownVerdicts = map[string]bool{}, map[site.Membership]site.Verdict{}
-	stoodIn, heard := map[string]bool{}, 0
+	stoodIn, heard, balancersAt := map[string]bool{}, 0, s.Snapshot.Sequence
 	for _, a := range s.Agents {
 		if !a.quiet {
 			heard++
+		}
+		if a.Is(site.RoleBalancer) && now.Sub(a.advanced) <= s.AgentTimeout {
+			balancersAt = min(balancersAt, a.applied)
 		}
 		for service, at := range a.stoodIn {
 			stoodIn[service] = stoodIn[service] || now.Sub(at) <= min(learnTime, s.AgentTimeout)
@@ -33,12 +36,13 @@ func (s *State) observeDoubts(now time.Time) {
 	for i := range s.Snapshot.Services {
 		svc := &s.Snapshot.Services[i]
 		s.observeVerdicts(svc)
-		suspect := stoodIn[svc.Name]
+		// A balancer that lags would use the stand-ins of its old table.
+		suspect := stoodIn[svc.Name] || balancersAt < svc.Moved
 		for j := range svc.Backends {
 			b := &svc.Backends[j]
 			verdict, reach := s.Verdict(svc.Name, b), s.reach(b)
 			failing := verdict.Suspect || verdict.State == site.Failing || verdict.State == site.Dead
-			suspect = suspect || (failing && !b.Gone())
+			suspect = suspect || (failing && (!b.Gone() || svc.InCurrent(b.Alias)))
 			lost := !b.Drain.Done && s.Redirectors[b.Name].Quiet && (verdict.State != site.Up || verdict.Suspect)
 			// Older balancers cannot be asked.
 			if lost && (reach == reached || (reach == untested && s.OlderBalancers == nil)) {

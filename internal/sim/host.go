@@ -62,6 +62,7 @@ func (w *churn) fetch(h *host) {
 		h.fetching = false
 		if w.inTouch(h) {
 			h.view, h.usage, h.informed = next, nil, asked
+			h.doubt(w.now, 0)
 			w.epoch++
 			if h.role == site.RoleBalancer {
 				w.replan(h)

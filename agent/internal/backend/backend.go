@@ -80,6 +80,9 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 			state.Services = append(state.Services, bpfstate.Service(svc))
 		}
 	}
+	if want != r.applied {
+		r.Judge.distrust()
+	}
 	writes := r.vips.Writes()
 	// VIPs first: a decapsulated packet for an address that is not local would be routed back to a balancer.
 	failed := bpfstate.Failures(errors.Join(r.vips.Apply(ctx, vips), r.redirector.Apply(ctx, state)))

@@ -87,6 +87,17 @@ func (j *Judge) Receipt(receipt *report.Receipt, sent time.Time) {
 	j.renewTrust()
 }
 
+// distrust ends the trust in the tables, which are about to be replaced.
+func (j *Judge) distrust() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.trustedUntil = time.Now()
+	if j.unsureUntil.Before(j.trustedUntil) {
+		j.unsureUntil = j.trustedUntil
+	}
+	j.renewTrust()
+}
+
 func (j *Judge) renewTrust() {
 	if err := j.redirector.Trust(time.Until(j.trustedUntil)); err != nil {
 		j.log.Debug("packets that no backend claims are dropped, and not reset", "cause", err)
