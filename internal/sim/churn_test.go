@@ -52,7 +52,7 @@ func TestNothingButDeathEndsAConnection(t *testing.T) {
 	}
 }
 
-// revealing returns a run that is likely to show a rule's absence. Two rules matter only where the conductor is sure of
+// revealing returns a run that is likely to show a rule's absence. Several rules matter only where the conductor is sure of
 // its fleet, which it seldom is in a hostile run, and only to connections that open within a second or two of a change.
 func revealing(rule Rule, seed uint64) Churn {
 	run := hostile(site.Adaptive, seed)
@@ -60,6 +60,8 @@ func revealing(rule Rule, seed uint64) Churn {
 	switch rule {
 	case Grace:
 		run.PerBucket, run.Faults, run.AgentLag, run.ReportLag = 0, nil, 0, 0
+	case Prepare:
+		run.PerBucket, run.Rate, run.Faults, run.AgentLag, run.ReportLag = 0, 20, nil, 10*time.Second, 0
 	case StoodIn:
 		run.Faults = []Fault{BalancerLosesBackend}
 	case Wavering:
@@ -71,7 +73,7 @@ func revealing(rule Rule, seed uint64) Churn {
 }
 
 // firstSeed is where the search starts for the rules whose absence few seeds show. A stale entry only costs time.
-var firstSeed = map[Rule]uint64{Prepare: 183, AskBalancers: 65, Wavering: 157}
+var firstSeed = map[Rule]uint64{Prepare: 98, AskBalancers: 65, Wavering: 157}
 
 func TestEachSafetyRuleIsNeeded(t *testing.T) {
 	for _, rule := range Rules {

@@ -90,6 +90,9 @@ func (w *churn) report() {
 				return
 			}
 			c := &w.conductor
+			if w.Without == Prepare && h.role == site.RoleBalancer {
+				r.Applied = c.Snapshot.ID
+			}
 			must(c.roster.Record(&c.State, r, w.now))
 			h.receipt, h.answered, h.trusted = c.Receipt(r), w.now, sent
 			if h.receipt.Fresh && sent.After(h.unsureUntil) {
