@@ -25,7 +25,7 @@ type rerouter struct {
 }
 
 func (a *agent) newRerouter() *rerouter {
-	config := probe.Config{Sources: a.cfg.Addresses, Path: a.balancer.Path, Logger: a.log, Changed: func() {
+	config := probe.Config{Sources: a.cfg.Addresses, Path: a.balancer.Path, Stored: a.follower.View().Snapshot, Logger: a.log, Changed: func() {
 		wait.Wake(a.judged)
 		wait.Wake(a.reporter.changed)
 	}}

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"fairlead/internal/host/rtnl"
 )
 
 // fullTTL is what TTL security sends with.
@@ -80,22 +82,11 @@ func withSocket(local netip.Addr, remote netip.AddrPort, f func(fd int)) error {
 
 func connects(fd int, local netip.Addr, remote netip.AddrPort) bool {
 	from, err := unix.Getsockname(fd)
-	if err != nil || local.IsValid() && endpoint(from).Addr() != local.WithZone("") {
+	if err != nil || local.IsValid() && rtnl.AddrPort(from).Addr() != local.WithZone("") {
 		return false
 	}
 	to, err := unix.Getpeername(fd)
-	return err == nil && endpoint(to) == netip.AddrPortFrom(remote.Addr().WithZone(""), remote.Port()) && inZone(to, remote.Addr().Zone())
-}
-
-func endpoint(socket unix.Sockaddr) netip.AddrPort {
-	switch s := socket.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(s.Addr), uint16(s.Port))
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(s.Addr), uint16(s.Port))
-	default:
-		return netip.AddrPort{}
-	}
+	return err == nil && rtnl.AddrPort(to) == netip.AddrPortFrom(remote.Addr().WithZone(""), remote.Port()) && inZone(to, remote.Addr().Zone())
 }
 
 // inZone tells apart routers that have the same link-local address on different links.

@@ -1,6 +1,7 @@
 package decide
 
 import (
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
@@ -97,6 +98,37 @@ func TestAFailureGivesNoBucketToANewcomerThatDoesNotKnowYet(t *testing.T) {
 		svc := w.Snapshot.Service("web")
 		if slices.ContainsFunc(svc.AllSlots().Current, func(b uint16) bool { return b == table.None || svc.Backends[b].Name != "b" }) {
 			t.Errorf("%s: not only b is current (%s)", kind, w.Snapshot.Reason)
+		}
+	}
+}
+
+func TestProbesTakeABackendOutOnlyIfEveryBalancerMissesIt(t *testing.T) {
+	missing := []netip.Addr{address('a')}
+	for name, c := range map[string]struct {
+		second        func(*report.Report)
+		down, covered bool
+	}{
+		"misses it too":      {func(r *report.Report) { r.Probes.Silent = missing }, true, true},
+		"reaches it":         {func(*report.Report) {}, false, true},
+		"has just restarted": {func(r *report.Report) { r.Probes.Unanswered = missing }, false, true},
+		"is too old to say":  {func(r *report.Report) { r.Probes, r.Features = report.Probes{}, nil }, false, false},
+	} {
+		w := newLiveSite(t, valid("web", "abc"), "abc12")
+		first, second := w.reportOf('1'), w.reportOf('2')
+		for _, r := range []*report.Report{first, second} {
+			r.Probes, r.Services = report.Probes{Sequence: w.Snapshot.Sequence, Answering: true}, []report.Service{{Name: "web", Announced: true}}
+		}
+		first.Probes.Silent = missing
+		c.second(second)
+		for _, r := range []*report.Report{first, second} {
+			if _, err := w.roster.Record(w.State, r, w.now); err != nil {
+				t.Fatal(err)
+			}
+		}
+		w.heard = "abc"
+		w.pass(time.Second)
+		if down, covered := w.Snapshot.Services[0].Backends[0].Down, w.Receipt(first).Covered; down != c.down || covered != c.covered {
+			t.Errorf("the second balancer %s: the backend is down: %v; the first may withdraw: %v", name, down, covered)
 		}
 	}
 }

@@ -36,6 +36,9 @@ type Fleet struct {
 	// missed has the backends that some balancer gets no answer from, and probedAt the newest snapshot that one probes by.
 	missed   map[netip.Addr]reach
 	probedAt uint64
+	// silentTo counts the balancers to which a backend is silent, out of so many that are not silent themselves.
+	silentTo  map[netip.Addr]int
+	balancers int
 	// failsOver says that some agent probes or judges itself, and ownVerdicts has what backends say of themselves.
 	failsOver   bool
 	ownVerdicts map[site.Membership]site.Verdict

@@ -36,9 +36,12 @@ func (f *Fleet) reach(b *snapshot.Backend) reach {
 func (s *State) observeProbes() {
 	var probers []*Agent
 	misses := map[netip.Addr]int{}
-	s.missed = map[netip.Addr]reach{}
+	s.missed, s.silentTo = map[netip.Addr]reach{}, map[netip.Addr]int{}
 	for i := range s.Agents {
 		a := &s.Agents[i]
+		if a.Is(site.RoleBalancer) && !a.Silent {
+			s.balancers++
+		}
 		// The numbers of a snapshot that the conductor lacks mean nothing here.
 		if a.quiet || a.Probes.Sequence == 0 || a.applied == 0 {
 			continue
@@ -49,6 +52,7 @@ func (s *State) observeProbes() {
 		}
 		for _, address := range a.Probes.Silent {
 			misses[address]++
+			s.silentTo[address]++
 			s.missed[address] = max(s.missed[address], unreached)
 			if a.Probes.Answering {
 				s.missed[address] = unreachable
@@ -87,13 +91,13 @@ func probedBackends(s *snapshot.Snapshot, addresses map[netip.Addr]int) map[neti
 	return found
 }
 
-// soundBalancers names up to two that are heard, are not left behind, have no trouble, and announce every live service.
+// soundBalancers names up to two that are heard, are not left behind, know that they have no trouble, and announce every live service.
 func (s *State) soundBalancers() (names []string) {
 	for _, a := range s.Agents {
 		if len(names) == 2 {
 			break
 		}
-		if a.quiet || !a.Is(site.RoleBalancer) || len(a.Services) == 0 || slices.Contains(s.Abandoned, a.Name) {
+		if a.quiet || !a.Is(site.RoleBalancer) || !a.Has(report.FailsOver) || len(a.Services) == 0 || slices.Contains(s.Abandoned, a.Name) {
 			continue
 		}
 		if !slices.ContainsFunc(a.Services, func(running report.Service) bool {
@@ -112,6 +116,7 @@ func (s *step) chooseProbes() {
 	if s.in.failsOver || (s.old != nil && s.old.Check != nil) {
 		s.svc.Check = s.cfg.Health
 	}
+	s.svc.StockStandIns = s.svc.Check != nil && s.svc.Check.Tunnel && !slices.ContainsFunc(s.evidence, func(e evidence) bool { return e.agent })
 	for i := range s.svc.Backends {
 		b, was := &s.svc.Backends[i], s.was[i]
 		switch {

@@ -14,7 +14,8 @@ func (in *Inputs) Verdict(service string, b *snapshot.Backend) site.Verdict {
 	member := site.Membership{Service: service, Backend: b.Address}
 	verdict, own := in.Health[member], in.ownVerdicts[member]
 	switch reach := in.reach(b); {
-	case reach == unreachable:
+	// A balancer that cannot say may well be getting through.
+	case reach == unreachable && in.silentTo[b.Address] == in.balancers:
 		verdict = worse(site.Verdict{State: site.Dead, Cause: "no balancer gets an answer through the tunnel"}, verdict)
 	case own.State == site.Up && reach == reached:
 		verdict = own

@@ -30,8 +30,10 @@ const (
 	In Standing = iota
 	// Failing is a failure that overload or a fault of the check can cause, and so may be common to all backends.
 	Failing
-	// Stopped says that its application has stopped, or that its drain is done.
+	// Stopped says that its application has stopped.
 	Stopped
+	// Drained says that its drain is done. That is news only to a balancer with an older snapshot.
+	Drained
 )
 
 // NewAnswer takes the standing in each of a backend's services. If more are out than there is room for, but not all,

@@ -168,6 +168,13 @@ func TestAKindOfProbeThatIsNeverAnsweredTakesNothingOut(t *testing.T) {
 	}
 }
 
+func TestARestartedBalancerSoonMissesABackendOfItsStoredSnapshot(t *testing.T) {
+	b := newBalancer(3)
+	b.Expect()
+	delete(b.answers, address(1))
+	b.wantOut(t, 700*time.Millisecond, 1)
+}
+
 func TestProbesKeepToTheirBudget(t *testing.T) {
 	b := newBalancer(10_000)
 	b.after(20 * time.Second)
@@ -189,6 +196,13 @@ func TestOverloadTakesOutNoMoreThanHalf(t *testing.T) {
 	b.wantOut(t, time.Second, 0)
 }
 
+func TestADrainCountsOnlyIfTheBackendHasTheNewerSnapshot(t *testing.T) {
+	b := newBalancer(3)
+	b.answers[address(0)] = NewAnswer(4, false, map[string]Standing{"web": Drained})
+	b.answers[address(1)] = NewAnswer(6, false, map[string]Standing{"web": Drained})
+	b.wantOut(t, time.Second, 1)
+}
+
 func TestABalancerWithdrawsOnlyIfAnotherIsKnownToServe(t *testing.T) {
 	want := func(plan Plan, trouble, withdraw bool, when string) {
 		t.Helper()
@@ -204,6 +218,16 @@ func TestABalancerWithdrawsOnlyIfAnotherIsKnownToServe(t *testing.T) {
 	want(b.after(withdrawTime), true, true, "when it alone is cut off")
 	b.inTouch = false
 	want(b.after(lostTime), true, false, "when the conductor's word is old")
+
+	b = newBalancer(3)
+	b.receipt.Covered = true
+	b.after(time.Second)
+	clear(b.answers)
+	b.inTouch = false
+	b.after(time.Second)
+	for range 10 {
+		want(b.after(time.Second), true, false, "when the conductor was lost with the backends")
+	}
 
 	b = newBalancer(3)
 	b.answers[address(0)] = NewAnswer(6, true, nil)

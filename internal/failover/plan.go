@@ -16,8 +16,8 @@ const (
 	lostTime = 6 * time.Second
 	// behindTime is how long backends must have had a newer snapshot, which may yet come by way of Consul.
 	behindTime = 2 * time.Second
-	// withdrawTime lets the conductor hear from every balancer that has the same trouble.
-	withdrawTime = 3 * time.Second
+	// withdrawTime lets the conductor hear from every balancer that has the same trouble, or miss it.
+	withdrawTime = 5 * time.Second
 )
 
 // Plan is how a balancer departs from its snapshot. Its maps are by service, and never changed.
@@ -53,7 +53,7 @@ func (p *Planner) Plan(s *snapshot.Snapshot, f *Findings, receipt *report.Receip
 	for i := range s.Services {
 		svc := &s.Services[i]
 		if len(f.Silent)+len(f.answers) > 0 || svc.Change.Phase == snapshot.Prepared {
-			plan.judge(svc, f)
+			plan.judge(svc, s.Sequence, f)
 		}
 		if stale {
 			plan.Trouble[svc.Name] = "it is out of touch with the conductor, and backends have a newer snapshot"
@@ -62,12 +62,16 @@ func (p *Planner) Plan(s *snapshot.Snapshot, f *Findings, receipt *report.Receip
 	if len(plan.Trouble) == 0 || p.troubleAt.IsZero() {
 		p.troubleAt = now
 	}
-	covered := (lost && f.covered) || (!lost && receipt.Covered)
-	plan.Withdraw = covered && now.Sub(p.troubleAt) >= withdrawTime
+	if lost {
+		plan.Withdraw = f.covered && now.Sub(p.troubleAt) >= withdrawTime
+	} else {
+		// An earlier receipt may be from a conductor that has since died with the backends.
+		plan.Withdraw = receipt.Covered && heard.Sub(p.troubleAt) >= withdrawTime
+	}
 	return plan
 }
 
-func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
+func (p *Plan) judge(svc *snapshot.Service, sequence uint64, f *Findings) {
 	var out, failing []uint16
 	serving, silent := 0, 0
 	for i, b := range svc.Backends {
@@ -75,8 +79,8 @@ func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
 			continue
 		}
 		serving++
-		standing := In
-		if answer := f.answers[b.Address]; answer != nil {
+		standing, answer := In, f.answers[b.Address]
+		if answer != nil {
 			standing = answer.standing(svc.Name)
 		}
 		switch {
@@ -84,7 +88,7 @@ func (p *Plan) judge(svc *snapshot.Service, f *Findings) {
 		case f.Silent[b.Address]:
 			out = append(out, uint16(i))
 			silent++
-		case standing == Stopped, b.Down:
+		case standing == Stopped, b.Down, standing == Drained && answer.sequence() > sequence:
 			out = append(out, uint16(i))
 		case standing == Failing:
 			failing = append(failing, uint16(i))

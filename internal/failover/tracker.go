@@ -53,6 +53,8 @@ type target struct {
 	unanswered int
 	// known says that it has ever answered, and local that it is this host.
 	known, local, silent bool
+	// overdue says that it has had its time for a first answer, which is none if it is expected.
+	expected, overdue bool
 	// since is the tick in which it was added, or in which it last missed probes while it was silent.
 	since int
 }
@@ -99,6 +101,13 @@ func (t *Tracker) Follow(s *snapshot.Snapshot) {
 	}
 }
 
+// Expect says that the targets were answering before this agent started, so that they get no time for a first answer.
+func (t *Tracker) Expect() {
+	for _, b := range t.order {
+		b.expected = true
+	}
+}
+
 // Has reports whether a target is still one.
 func (t *Tracker) Has(target Target) bool {
 	b := t.targets[target.Address]
@@ -119,10 +128,10 @@ func (t *Tracker) Next(probe func(to Target, promise time.Duration)) {
 			t.setSilent(b, true)
 		case b.known && t.tick-b.since >= returnTicks && b.unanswered == 0:
 			t.setSilent(b, false)
-		case !b.known && t.tick-b.since == firstTicks:
-			t.findings = nil
+		case !b.known && !b.overdue && b.unanswered > 1 && (t.tick-b.since >= firstTicks || (b.expected && b.unanswered >= misses)):
+			b.overdue, t.findings = true, nil
 		}
-		if (t.tick+i)%period == 0 || (b.known && !b.silent && b.unanswered > 0) {
+		if (t.tick+i)%period == 0 || (b.unanswered > 0 && !b.silent && (b.known || (b.expected && !b.overdue))) {
 			promise := time.Duration(period+misses) * Tick
 			if b.silent || b.unanswered >= misses/2 {
 				promise = 0
@@ -173,12 +182,11 @@ func (t *Tracker) Findings() *Findings {
 	}
 	f := &Findings{Sequence: t.sequence, Silent: map[netip.Addr]bool{}, Unanswered: map[netip.Addr]bool{}, answers: map[netip.Addr]*Answer{}}
 	for _, b := range t.order {
-		overdue := t.tick-b.since >= firstTicks
 		switch {
-		case b.silent, !b.known && overdue && b.redirector && t.redirectorsAnswer[b.Address.Is6()]:
+		case b.silent, !b.known && b.overdue && b.redirector && t.redirectorsAnswer[b.Address.Is6()]:
 			f.Silent[b.Address] = true
 		case !b.known:
-			f.Unanswered[b.Address] = overdue
+			f.Unanswered[b.Address] = b.overdue
 		default:
 			f.Answering, f.newest, f.covered = f.Answering || !b.local, max(f.newest, b.answer.sequence()), f.covered || b.answer.covered()
 			if b.answer.anyOut() {

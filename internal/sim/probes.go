@@ -95,7 +95,7 @@ func (w *churn) judge(h *host) {
 		verdict.State, standing = site.Failing, failover.Failing
 	}
 	if i := slices.Index(h.view.numbers, h.number); i >= 0 && h.view.svc.Backends[i].Drain.Done {
-		standing = failover.Stopped
+		standing = failover.Drained
 	}
 	if verdict.State != h.verdict.State {
 		h.verdict = report.Verdict{State: verdict.State, Since: w.now}

@@ -80,9 +80,9 @@ func Listable(f *site.Frontend) bool {
 }
 
 // UsesStandIns reports whether balancers may send the buckets of a backend that they cannot reach to others. Without lists
-// of holders that resets connections which might have ridden out the fault, so it takes a check of the tunnel.
+// of holders that resets connections which might have ridden out the fault, which only stock services may choose.
 func (s *Service) UsesStandIns() bool {
-	return s.Direct || s.UDP == site.Datagram || s.Hash == site.HashQUIC || (s.Check != nil && s.Check.Tunnel)
+	return s.Direct || s.UDP == site.Datagram || s.Hash == site.HashQUIC || s.StockStandIns
 }
 
 // InCurrent reports whether the current list of a maglev table has an alias. It does for a moment after the backend has

@@ -93,6 +93,8 @@ type Service struct {
 
 	// Check is the service's health check, for its backends' agents to run too.
 	Check *site.HealthCheck `json:"check,omitempty"`
+	// StockStandIns says that all backends are stock, and that the check of their tunnels asks for stand-ins.
+	StockStandIns bool `json:"stock_stand_ins,omitempty"`
 	// Dark says that no backend is healthy.
 	Dark bool `json:"dark,omitempty"`
 	// Overwhelmed says that so many backends fail at once that they are left in the table.

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
+	"fairlead/internal/host/rtnl"
 	"fairlead/internal/site"
 )
 
@@ -118,14 +119,7 @@ func readError(fd int) error {
 	if err != nil {
 		return err
 	}
-	var port int
-	switch a := about.(type) {
-	case *unix.SockaddrInet4:
-		port = a.Port
-	case *unix.SockaddrInet6:
-		port = a.Port
-	}
-	if port == site.ProbePort {
+	if rtnl.AddrPort(about).Port() == site.ProbePort {
 		return nil
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:n])

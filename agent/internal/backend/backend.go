@@ -20,6 +20,9 @@ import (
 	"fairlead/internal/snapshot"
 )
 
+// settlingTime is how long a host that has just started asks the stand-ins, before it has seen a connection of its own.
+const settlingTime = time.Minute
+
 // Receiver takes the tunnel packets of the services that list this host. Apart from Packets and
 // NewWatcher, it is not safe for concurrent use.
 type Receiver struct {
@@ -31,6 +34,7 @@ type Receiver struct {
 	interfaces []string
 	// translates says that a listing has shown a connection that conntrack translates.
 	translates atomic.Bool
+	started    time.Time
 
 	// applied is nil unless the last Apply succeeded.
 	applied  *engine.Desired
@@ -49,7 +53,7 @@ func NewReceiver(name string, config ebpf.RedirectorConfig) (*Receiver, error) {
 	}
 	return &Receiver{
 		Judge:      newJudge(name, redirector, cmp.Or(config.Logger, slog.Default())),
-		redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}, interfaces: config.Interfaces,
+		redirector: redirector, vips: vips, translator: bpfstate.Translator{Backend: name}, interfaces: config.Interfaces, started: time.Now(),
 	}, nil
 }
 
@@ -72,7 +76,9 @@ func (r *Receiver) Apply(ctx context.Context, want *engine.Desired) engine.Failu
 		vips, services = append(vips, svc.Addresses...), append(services, svc)
 		switch {
 		case svc.ListsSince > 0:
-			state.Services = append(state.Services, r.translator.ServiceWithHolders(svc, want.Key, listeners[svc.Name], r.translates.Load()))
+			service := r.translator.ServiceWithHolders(svc, want.Key, listeners[svc.Name], r.translates.Load())
+			service.Holders.AskStandIns = service.Holders.AskStandIns || time.Since(r.started) < settlingTime
+			state.Services = append(state.Services, service)
 		// With two slots GUE names the second hop, so the table is of use only with FOU, which IPVS sends for any maglev service.
 		case len(svc.Previous) > 0 || (svc.Slots != nil && svc.Encap == site.FOU):
 			state.Services = append(state.Services, r.translator.ServiceWithTable(svc))

@@ -80,10 +80,15 @@ func ownVerdict(checked *site.Service, verdicts map[site.Membership]site.Verdict
 	return sum
 }
 
-// standing returns what a backend tells balancers of itself in a service.
-func standing(own *snapshot.Backend, v report.Verdict) failover.Standing {
+// standing returns what a backend tells balancers of itself in a service. A check that has never passed is left to the
+// conductor, which can compare backends, unless the host is alone.
+func standing(drained bool, v report.Verdict, alone bool) failover.Standing {
 	switch {
-	case own.Drain.Done, v.State == site.Dead && !v.Unproven:
+	case drained:
+		return failover.Drained
+	case v.Unproven && !alone:
+		return failover.In
+	case v.State == site.Dead && !v.Unproven:
 		return failover.Stopped
 	case v.State == site.Dead, v.State == site.Failing:
 		return failover.Failing

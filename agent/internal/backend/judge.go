@@ -41,8 +41,8 @@ type Judge struct {
 	mu sync.Mutex
 	// unsureUntil is until when balancers may send, or have sent, connections to stand-ins before the conductor knows.
 	unsureUntil time.Time
-	// These are the conductor's word.
-	trustedUntil, coveredUntil time.Time
+	// These are the conductor's word, and when that came.
+	trustedUntil, coveredUntil, heard time.Time
 }
 
 // received is the services whose VIPs the host holds, and the snapshot that they are from.
@@ -53,7 +53,9 @@ type received struct {
 
 // judgement is never changed. Its maps are by service.
 type judgement struct {
-	verdicts  map[string]report.Verdict
+	verdicts map[string]report.Verdict
+	// drained has an entry for every service.
+	drained   map[string]bool
 	standings map[string]failover.Standing
 	listeners map[string][]ebpf.Listener
 	answer    failover.Answer
@@ -77,7 +79,7 @@ func (j *Judge) Answer() failover.Answer { return j.judgement.Load().answer }
 func (j *Judge) Receipt(receipt *report.Receipt, sent time.Time) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.trustedUntil, j.coveredUntil = sent, sent
+	j.trustedUntil, j.coveredUntil, j.heard = sent, sent, sent
 	if receipt.Covered {
 		j.coveredUntil = sent.Add(coveredTime)
 	}
@@ -127,7 +129,7 @@ func (j *Judge) Run(ctx context.Context, newVerdicts, newListeners func()) {
 		next := *old
 		if b.look(j.want.Load(), j.name) || checked {
 			next.listeners = b.served.ports()
-			next.verdicts, next.standings = b.judge(j.name)
+			next.verdicts, next.drained = b.judge(j.name)
 		}
 		j.publish(old, &next, b.want.sequence)
 		if !maps.Equal(old.verdicts, next.verdicts) {
@@ -156,8 +158,10 @@ func (j *Judge) follow(want *received) {
 func (j *Judge) publish(old, next *judgement, sequence uint64) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for service, standing := range next.standings {
-		if standing != old.standings[service] {
+	next.standings = make(map[string]failover.Standing, len(next.drained))
+	for service, drained := range next.drained {
+		next.standings[service] = standing(drained, next.verdicts[service], time.Since(j.heard) > coveredTime)
+		if next.standings[service] != old.standings[service] {
 			j.trustedUntil, j.unsureUntil = time.Now(), time.Now().Add(report.TrustTime)
 		}
 	}
@@ -202,12 +206,12 @@ func (b *examiner) look(want *received, backend string) bool {
 	return true
 }
 
-func (b *examiner) judge(backend string) (map[string]report.Verdict, map[string]failover.Standing) {
+func (b *examiner) judge(backend string) (verdicts map[string]report.Verdict, drained map[string]bool) {
 	results, mayTranslate := b.monitor.Verdicts(), sync.OnceValue(hasNAT)
 	for member, v := range results {
 		b.proven[member] = b.proven[member] || v.State == site.Up
 	}
-	verdicts, standings := map[string]report.Verdict{}, map[string]failover.Standing{}
+	verdicts, drained = map[string]report.Verdict{}, map[string]bool{}
 	for i := range b.checks.Services {
 		checked := &b.checks.Services[i]
 		if v := ownVerdict(checked, results, b.proven, mayTranslate); v.State != "" {
@@ -215,7 +219,7 @@ func (b *examiner) judge(backend string) (map[string]report.Verdict, map[string]
 		}
 	}
 	for _, svc := range b.want.services {
-		standings[svc.Name] = standing(ownEntry(svc, backend), verdicts[svc.Name])
+		drained[svc.Name] = ownEntry(svc, backend).Drain.Done
 	}
-	return verdicts, standings
+	return verdicts, drained
 }

@@ -9,6 +9,8 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
+
+	"fairlead/internal/host/rtnl"
 )
 
 const (
@@ -47,7 +49,7 @@ func openLink(v6 bool, source netip.Addr) (*link, error) {
 	}
 	err = errors.Join(err, unix.Bind(l.tunnel, sockaddr(netip.AddrPortFrom(cmp.Or(source, anywhere), 0))))
 	bound, errName := unix.Getsockname(l.tunnel)
-	l.port, err = addrPort(bound).Port(), errors.Join(err, errName)
+	l.port, err = rtnl.AddrPort(bound).Port(), errors.Join(err, errName)
 	if err != nil {
 		l.close()
 		return nil, fmt.Errorf("open the probes' sockets, which needs CAP_NET_RAW: %w", err)
@@ -65,16 +67,6 @@ func sockaddr(a netip.AddrPort) unix.Sockaddr {
 		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
 	}
 	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port())}
-}
-
-func addrPort(a unix.Sockaddr) netip.AddrPort {
-	switch a := a.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port))
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr), uint16(a.Port))
-	}
-	return netip.AddrPort{}
 }
 
 func (l *link) sendFrame(link int, frame []byte) error {
@@ -95,7 +87,7 @@ func (l *link) receive(visit func(from netip.Addr, packet []byte)) {
 				break
 			}
 			// An ICMP error quotes the probe, and so ends as a reply does.
-			if sender := addrPort(from).Addr(); socket == l.tunnel || isEchoReply(sender, packet[:n]) {
+			if sender := rtnl.AddrPort(from).Addr(); socket == l.tunnel || isEchoReply(sender, packet[:n]) {
 				visit(sender, packet[:n])
 			}
 		}

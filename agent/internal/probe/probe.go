@@ -32,6 +32,9 @@ type Config struct {
 	// Backend is the host's name if it is a backend too, and OwnAnswer then returns what it would answer.
 	Backend   string
 	OwnAnswer func() failover.Answer
+	// Stored, unless it is nil, is the snapshot that the agent starts with. Its backends are probed at once, so that the
+	// first pass keeps the stand-ins of the agent before.
+	Stored *snapshot.Snapshot
 	// Changed is called when Findings has a new value.
 	Changed func()
 	Logger  *slog.Logger
@@ -68,6 +71,12 @@ func New(config Config) *Prober {
 	p := &Prober{config: config, links: map[bool]*link{}, echoes: map[failover.Target]*echo{}, complain: rate.Sometimes{Interval: time.Hour}}
 	_, _ = rand.Read(p.nonce[:]) // it never fails
 	p.findings.Store(&failover.Findings{})
+	if config.Stored != nil {
+		p.followed = config.Stored
+		p.Follow(config.Stored)
+		p.tracker.Follow(config.Stored)
+		p.tracker.Expect()
+	}
 	return p
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
+	"golang.org/x/sys/unix"
 )
 
 // Loopback is the index of lo in every network namespace.
@@ -102,4 +103,15 @@ func LoadFOU(ctx context.Context) error {
 	// A kernel without IPv6 has no fou6, and only sending over IPv6 needs it.
 	_ = exec.CommandContext(ctx, modprobe, "fou6").Run()
 	return nil
+}
+
+// AddrPort converts a socket's address, without its zone. It is invalid for any but IPv4 and IPv6.
+func AddrPort(a unix.Sockaddr) netip.AddrPort {
+	switch a := a.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr), uint16(a.Port))
+	}
+	return netip.AddrPort{}
 }
