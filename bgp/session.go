@@ -276,7 +276,7 @@ func (s *session) checkTTL(now observation) {
 	}
 	switch {
 	case !now.connected || s.ignored.After(s.dialled):
-	case time.Since(s.dialled) < youth && raiseTTLIfIgnored(cmp.Or(now.local, s.peer.Source), s.speaker.peer.remote()):
+	case time.Since(s.dialled) < youth && raiseTTLIfIgnored(cmp.Or(now.local, s.peer.Source), s.speaker.peer.remote(), s.peer.TTLSecurity):
 		s.ignored = time.Now()
 	case now.state == Established:
 		s.ignored = time.Time{}

@@ -37,12 +37,17 @@ func awaitClose(fd int) {
 // raiseTTLIfIgnored gives a connection a full TTL if the router took it and has acknowledged next to nothing since, and
 // reports whether that is so. BIRD and FRR begin to check the TTL only once they have accepted a connection. Left as it
 // is, not even its end would reach them, and BIRD would turn away every other for four minutes.
-func raiseTTLIfIgnored(local netip.Addr, remote netip.AddrPort) (ignored bool) {
+//
+// Where we check the TTL, the router's acknowledgement may come before the check begins. Then only its OPEN is missing.
+func raiseTTLIfIgnored(local netip.Addr, remote netip.AddrPort, weCheck bool) (ignored bool) {
 	// A socket that cannot be found or changed is left to the hold timer.
 	_ = withSocket(local, remote, func(fd int) {
-		const synAndOpen = 2
+		const synAndOpen, patienceMillis = 2, 2000
 		info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err != nil || info.Retransmits < 2 || info.Delivered > synAndOpen {
+		if err != nil || info.Delivered > synAndOpen {
+			return
+		}
+		if info.Retransmits < 2 && (!weCheck || info.Last_ack_recv < patienceMillis) {
 			return
 		}
 		ignored = true
