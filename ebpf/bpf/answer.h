@@ -78,7 +78,8 @@ STEP answer_probe(struct __sk_buff *skb, const struct visit *v)
 	    bpf_skb_load_bytes(skb, data + 16, &promise, sizeof(promise)))
 		return GO_ON;
 	const u64 until = bpf_ktime_get_coarse_ns() + bpf_ntohs(promise) * (SECOND / 1000);
-	bpf_map_update_elem(&promises, &v->flow.client, &until, BPF_ANY);
+	const union address balancer = v->flow.client; // Linux 6.1 takes a key only from the stack
+	bpf_map_update_elem(&promises, &balancer, &until, BPF_ANY);
 	if (!promise)
 		doubt_for(MISSED_TIME);
 
