@@ -75,11 +75,13 @@ func (d *demo) fetch(ctx context.Context) error {
 }
 
 func (d *demo) crash(ctx context.Context) error {
-	victim, load := d.backends[0], lab.Load{NewPerSecond: 100, Timeout: 30 * time.Second}
+	victim, rate := d.backends[0], 100
+	load := lab.Load{NewPerSecond: rate, Timeout: 30 * time.Second}
 	if guest.Inside() {
-		load.NewPerSecond = 5
+		// At a fixed rate, connections would pile up whenever an emulated processor falls behind.
+		rate, load.NewPerSecond, load.NewEvery = 2, 0, 500*time.Millisecond
 	}
-	d.View.Step(fmt.Sprintf("Kill the application on backend %s, under %d new connections a second", victim.Name, load.NewPerSecond))
+	d.View.Step(fmt.Sprintf("Kill the application on backend %s, under %d new connections a second", victim.Name, rate))
 	traffic, err := d.StartTraffic(ctx, load)
 	if err != nil {
 		return err
@@ -87,7 +89,7 @@ func (d *demo) crash(ctx context.Context) error {
 	awaitMore := func() error {
 		before := traffic.Report().Opened
 		return d.Await(ctx, func() error {
-			if traffic.Report().Opened < before+load.NewPerSecond {
+			if traffic.Report().Opened < before+rate {
 				return errors.New("new connections do not open")
 			}
 			return nil
