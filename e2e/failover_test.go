@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -62,7 +63,7 @@ func (s *testSite) portsTo(backend *lab.Host) (ports []uint16) {
 
 // outage returns for how long after a fault connections from these ports failed at their first SYN, and the twenty in a
 // row that then opened. It uses up ports.
-func (s *testSite) outage(ports *[]uint16, fault func()) (time.Duration, []*lab.Conn) {
+func (s *testSite) outage(ports *[]uint16, fault func()) (_ time.Duration, kept []*lab.Conn) {
 	s.t.Helper()
 	const streak = 20
 	pace, patience := 10*time.Millisecond, 900*time.Millisecond
@@ -75,7 +76,15 @@ func (s *testSite) outage(ports *[]uint16, fault func()) (time.Duration, []*lab.
 		starts   []time.Duration
 		conns    []*lab.Conn
 	)
-	defer attempts.Wait()
+	defer func() {
+		attempts.Wait()
+		// Left open, they would keep their ports from later connections.
+		for _, conn := range conns {
+			if conn != nil && !slices.Contains(kept, conn) {
+				conn.Close()
+			}
+		}
+	}()
 	ctx, began := s.ctx(), time.Now()
 	for fault(); ; time.Sleep(pace) {
 		s.must(ctx.Err(), atLeast("ports", len(*ports), 1))
@@ -105,11 +114,16 @@ func (s *testSite) outage(ports *[]uint16, fault func()) (time.Duration, []*lab.
 // awaitBackend waits until a connection from one of these ports opens on a backend. It uses up ports.
 func (s *testSite) awaitBackend(ports *[]uint16, want *lab.Host) {
 	s.t.Helper()
-	streak := 0
+	ctx, streak := s.ctx(), 0
 	s.await(func() error {
-		conn := s.dial(site.TCP, lab.VIP4, (*ports)[0])
+		conn, err := s.Client.Dial(ctx, site.TCP, lab.VIP4, (*ports)[0])
+		*ports = (*ports)[1:]
+		if errors.Is(err, syscall.EADDRNOTAVAIL) {
+			return err // an earlier connection from that port is still closing
+		}
+		s.must(err)
 		conn.Close()
-		*ports, streak = (*ports)[1:], streak+1
+		streak++
 		if conn.Answer.Backend != want.Name {
 			streak = 0
 		}
