@@ -75,6 +75,8 @@ type modelFlow struct {
 	client, vip netip.AddrPort
 	isError     bool
 	payload     []byte
+	// header runs from the ports to the end of the frame. A quote with an extension header has none.
+	header []byte
 }
 
 // readModelFlow returns a flow, or the reason to drop the packet.
@@ -85,7 +87,7 @@ func readModelFlow(p []byte, ip modelIP) (modelFlow, string) {
 			return modelFlow{}, "malformed"
 		}
 		ports := p[ip.size:]
-		return modelFlow{ip.protocol, netip.AddrPortFrom(ip.from, uint16(be16(ports))), netip.AddrPortFrom(ip.to, uint16(be16(ports[2:]))), false, whole[ip.size+8:]}, ""
+		return modelFlow{ip.protocol, netip.AddrPortFrom(ip.from, uint16(be16(ports))), netip.AddrPortFrom(ip.to, uint16(be16(ports[2:]))), false, whole[ip.size+8:], ports}, ""
 	}
 	icmp, errorTypes := Protocol(1), []byte{3, 11, 12}
 	if v6 {
@@ -108,7 +110,11 @@ func readModelFlow(p []byte, ip modelIP) (modelFlow, string) {
 	case len(whole) < at+4:
 		return modelFlow{}, "malformed"
 	default:
-		return modelFlow{quote.protocol, netip.AddrPortFrom(quote.to, uint16(be16(p[at+2:]))), netip.AddrPortFrom(quote.from, uint16(be16(p[at:]))), true, nil}, ""
+		flow := modelFlow{quote.protocol, netip.AddrPortFrom(quote.to, uint16(be16(p[at+2:]))), netip.AddrPortFrom(quote.from, uint16(be16(p[at:]))), true, nil, nil}
+		if !v6 || quote.size == 40 {
+			flow.header = p[at:]
+		}
+		return flow, ""
 	}
 }
 

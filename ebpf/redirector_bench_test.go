@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 	"unsafe"
@@ -105,7 +106,14 @@ func BenchmarkRedirector(b *testing.B) {
 	const rounds, gueOffset = 100_000, 14 + 20 + 8
 	s := newHopSite(b)
 	serveWeb(b, s.b)
-	s.steer(b, tunnelKind{}, s.b, s.a)
+	var acks sync.Map // by client
+	balance := s.configure(b, tunnelKind{}, s.b, s.a)
+	s.setBalancer(func(packet []byte) {
+		if tcp := tcpOf(packet); tcp != nil {
+			acks.Store(uint16(tcp.SrcPort), tcp.Ack)
+		}
+		balance(packet)
+	})
 	held4 := s.connect(b, false, s.b).LocalAddr().(*net.TCPAddr).AddrPort()
 	held6 := s.connect(b, true, s.b).LocalAddr().(*net.TCPAddr).AddrPort()
 	s.setBalancer(func([]byte) {})
@@ -113,6 +121,9 @@ func BenchmarkRedirector(b *testing.B) {
 	frame := func(encap Encap, client netip.AddrPort, hops ...netip.Addr) []byte {
 		client = netip.AddrPortFrom(client.Addr().Unmap(), client.Port())
 		packet := flowPacket(TCP, client, netip.AddrPortFrom(hopVIP.in(client.Addr().Is6()), 80), make([]byte, 10))
+		if ack, held := acks.Load(client.Port()); held {
+			binary.BigEndian.PutUint32(packet[len(packet)-22:], ack.(uint32))
+		}
 		return tunnelFrame(encap, netip.AddrPortFrom(hopNear.v4, 50000), packet, append([]netip.Addr{s.b.address.v4}, hops...)...)
 	}
 	empty, err := cilium.NewProgram(&cilium.ProgramSpec{Type: cilium.SchedCLS, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, -1), asm.Return()}})

@@ -1,6 +1,7 @@
 package ebpf
 
 import (
+	"encoding/binary"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -22,10 +23,34 @@ import (
 type modelConnection struct {
 	protocol    Protocol
 	client, vip netip.AddrPort
+	// next is the sequence number that a TCP socket would send next.
+	next uint32
 }
 
+// modelSlack is how far from that number a segment of the socket's own connection may acknowledge.
+const modelSlack = 1 << 20
+
 func (m *redirectorModel) holds(flow modelFlow) bool {
-	return flow.client.IsValid() && m.connection == modelConnection{flow.protocol, flow.client, flow.vip}
+	c := m.connection
+	if !flow.client.IsValid() || c != (modelConnection{flow.protocol, flow.client, flow.vip, c.next}) {
+		return false
+	}
+	if ack, ok := flow.acknowledges(); ok && ack-c.next+modelSlack > 2*modelSlack {
+		m.met["a socket of another connection"] = true
+		return false
+	}
+	return true
+}
+
+// acknowledges returns the number that a segment acknowledges, or that would acknowledge the one that an error quotes.
+func (f modelFlow) acknowledges() (uint32, bool) {
+	switch {
+	case f.protocol != TCP || len(f.header) < 8:
+		return 0, false
+	case f.isError:
+		return binary.BigEndian.Uint32(f.header[4:]) + 1, true
+	}
+	return binary.BigEndian.Uint32(f.header[8:]), f.header[13]&(modelSYN|modelACK) == modelACK
 }
 
 func fastCase(reason string, outer6, inner6 bool) string {
@@ -38,7 +63,7 @@ func fastCases() (cases []string) {
 	for _, reason := range []string{"datagram", "told to keep", "sole holder", "no other slot", "socket of 6", "socket of 17"} {
 		cases = append(cases, fastCase(reason, false, false), fastCase(reason, false, true), fastCase(reason, true, false), fastCase(reason, true, true))
 	}
-	return cases
+	return append(cases, "a socket of another connection")
 }
 
 // fastReason says why the fast path keeps a packet of a service, if it does.
@@ -93,8 +118,12 @@ func connectAtRandom(t *testing.T, random *rand.Rand, packet []byte) (_ modelCon
 	family := map[bool]int{false: unix.AF_INET, true: unix.AF_INET6}[v6]
 	fd, err := unix.Socket(family, map[Protocol]int{TCP: unix.SOCK_STREAM, UDP: unix.SOCK_DGRAM}[flow.protocol]|unix.SOCK_CLOEXEC, 0)
 	labtest.Must(t, err, unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_TRANSPARENT, 1))
+	next, _ := flow.acknowledges()
+	next += uint32(pickFrom[int32](random, 1, 1, 1, 1, 1, modelSlack, -modelSlack, modelSlack+1, -modelSlack-1))
 	if flow.protocol == TCP {
-		labtest.Must(t, unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_REPAIR, 1))
+		const sendQueue = 2
+		labtest.Must(t, unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_REPAIR, 1),
+			unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_REPAIR_QUEUE, sendQueue), unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_QUEUE_SEQ, int(next)))
 	}
 	address := func(a netip.AddrPort) unix.Sockaddr {
 		if v6 {
@@ -107,7 +136,7 @@ func connectAtRandom(t *testing.T, random *rand.Rand, packet []byte) (_ modelCon
 	if flow.vip.Addr().IsMulticast() || unix.Bind(fd, address(flow.vip)) != nil || unix.Connect(fd, address(flow.client)) != nil {
 		return modelConnection{}, hangUp
 	}
-	return modelConnection{flow.protocol, flow.client, flow.vip}, hangUp
+	return modelConnection{flow.protocol, flow.client, flow.vip, next}, hangUp
 }
 
 const tookGeneralPath = 99

@@ -22,7 +22,7 @@ const (
 	modelReturn
 )
 
-const modelSYN, modelRST = 2, 4
+const modelSYN, modelRST, modelACK = 2, 4, 16
 
 // modelShortcut is the count in the cursor of a packet that has taken one.
 const modelShortcut = 63

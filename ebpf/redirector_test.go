@@ -29,7 +29,7 @@ var hopScenarios = []struct {
 	{"handshakes by SYN cookie finish on a dual-stack listener", cookieHandshakes},
 	{"of two half-open backends the answered one finishes", bothHalfOpen},
 	{"TIME_WAIT keeps its packets", timeWaitStays},
-	{"a closed socket hides no live one", closedSocketHidesNothing},
+	{"an old socket hides no live one", oldSocketHidesNothing},
 	{"a bad inner checksum is rejected", badChecksumRejected},
 	{"headers outside the linear part are read", nonLinearPacket},
 	{"the host's tunnel to itself delivers once", tunnelToSelf},

@@ -45,8 +45,9 @@ enum { CT_SYN_SENT = 1, CT_SYN_RECV = 2, CT_TIME_WAIT = 7, CT_CLOSE = 8 };
 
 enum { TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10 };
 
-// How far from a closed socket's next sequence number a late segment of its connection may start.
-enum { CLOSED_WINDOW = 1 << 20 };
+// How far from a socket's sequence numbers those in a segment of its own connection may lie. A segment may be late, and
+// an acknowledgement may come before the socket has noted what it sent.
+enum { SEQUENCE_SLACK = 1 << 20 };
 
 struct tcp {
 	__be16 source, destination;
@@ -88,13 +89,24 @@ INLINE bool closed_socket_takes(const struct visit *v, struct bpf_sock *sk, cons
 	const u32 ahead = bpf_ntohl(tcp->sequence) - closed->skc_tw_rcv_nxt;
 	if (tcp->flags & TCP_RST)
 		return ahead == 0;
-	return acknowledges(tcp, closed->skc_tw_snd_nxt, closed->skc_tw_snd_nxt) && ahead + CLOSED_WINDOW <= 2 * CLOSED_WINDOW;
+	return acknowledges(tcp, closed->skc_tw_snd_nxt, closed->skc_tw_snd_nxt) && ahead + SEQUENCE_SLACK <= 2 * SEQUENCE_SLACK;
+}
+
+// So may the client of an open socket, if that never heard of the connection's end.
+INLINE bool open_socket_takes(struct bpf_sock *sk, const struct tcp *tcp)
+{
+	const struct bpf_tcp_sock *full = bpf_tcp_sock(sk);
+
+	return !full || likely(acknowledges(tcp, full->snd_una - SEQUENCE_SLACK, full->snd_nxt + SEQUENCE_SLACK)) ||
+	       (tcp->flags & (TCP_SYN | TCP_ACK)) != TCP_ACK;
 }
 
 INLINE bool tcp_socket_takes(struct __sk_buff *skb, const struct visit *v, struct bpf_sock *sk, struct tcp *tcp)
 {
-	if (likely(sk->state == BPF_TCP_ESTABLISHED) || v->needs_listener)
+	if (v->needs_listener)
 		return true;
+	if (likely(sk->state == BPF_TCP_ESTABLISHED))
+		return open_socket_takes(sk, tcp);
 	// A SYN that is sent again must reach the socket that the first one made. Any other live socket has to see a SYN
 	// too, and be reset by the client, or it would hide the new connection.
 	if (v->moves_syn)
@@ -113,7 +125,7 @@ INLINE bool tcp_socket_takes(struct __sk_buff *skb, const struct visit *v, struc
 		return full && acknowledges(tcp, full->snd_una, full->snd_nxt);
 	}
 	default:
-		return true;
+		return open_socket_takes(sk, tcp);
 	}
 }
 
@@ -166,15 +178,16 @@ INLINE bool holds_tuple(struct __sk_buff *skb, struct visit *v, struct bpf_sock_
 }
 
 // answer_quote makes up the header that would acknowledge the segment that an ICMP error quotes, were it a SYN-ACK.
+// Behind an extension header it does not look, and acknowledges nothing.
 INLINE void answer_quote(struct __sk_buff *skb, const struct visit *v, struct tcp *tcp)
 {
 	const u32 quote = v->inner + v->flow.transport + sizeof(struct icmp);
 	__be32 sequence;
-	u8 first;
+	u8 start[8];
 
-	if (bpf_skb_load_bytes(skb, quote, &first, sizeof(first)))
+	if (bpf_skb_load_bytes(skb, quote, start, sizeof(start)) || (v->inner6 && start[__builtin_offsetof(struct ip6, next)] != PROTO_TCP))
 		return;
-	const u32 ip_size = v->inner6 ? sizeof(struct ip6) : (first & 15) * 4;
+	const u32 ip_size = v->inner6 ? sizeof(struct ip6) : (start[0] & 15) * 4;
 	if (bpf_skb_load_bytes(skb, quote + ip_size + __builtin_offsetof(struct tcp, sequence), &sequence, sizeof(sequence)))
 		return;
 	tcp->flags = TCP_ACK;

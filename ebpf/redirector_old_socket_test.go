@@ -32,19 +32,25 @@ func (s *hopSite) dialFrom(t *testing.T, v6 bool, port int) *net.TCPConn {
 	return c.(*net.TCPConn)
 }
 
-// leaveClosedSocket opens a connection to the listener on a, which closes first, and returns the client's port. In
-// FIN_WAIT2 the client's own end never arrives.
-func leaveClosedSocket(t *testing.T, s *hopSite, kind tunnelKind, v6 bool, l net.Listener, state uint8) int {
+// leaveSocket opens a connection to the listener on a, ends the client's side, and returns the client's port. Only for
+// TIME_WAIT does a hear of that end.
+func leaveSocket(t *testing.T, s *hopSite, kind tunnelKind, v6 bool, l net.Listener, state uint8) int {
 	port := 4000 + int(lastFixedPort.Add(1))
 	s.steer(t, kind, s.a)
 	c := s.dialFrom(t, v6, port)
 	server, err := l.Accept()
 	labtest.Must(t, err)
-	labtest.Must(t, server.Close())
-	_, err = io.ReadAll(c)
+	t.Cleanup(func() { _ = server.Close() })
+	switch state {
+	case netlink.TCP_TIME_WAIT, netlink.TCP_FIN_WAIT2:
+		labtest.Must(t, server.Close())
+		_, err = io.ReadAll(c)
+	case netlink.TCP_CLOSE_WAIT:
+		err = c.CloseWrite()
+	}
 	labtest.Must(t, err)
-	if state == netlink.TCP_FIN_WAIT2 {
-		labtest.Eventually(t, "FIN_WAIT2", func() bool { return s.a.hasSocket(t, state, port) })
+	if state != netlink.TCP_TIME_WAIT {
+		labtest.Eventually(t, "the socket's state", func() bool { return s.a.hasSocket(t, state, port) })
 		s.setBalancer(func([]byte) {})
 		labtest.Must(t, c.SetLinger(0))
 	}
@@ -56,18 +62,22 @@ func leaveClosedSocket(t *testing.T, s *hopSite, kind tunnelKind, v6 bool, l net
 	return port
 }
 
-// closedSocketHidesNothing closes on a, connects from the same port to b, and then makes a the first hop again.
-func closedSocketHidesNothing(t *testing.T, s *hopSite) {
+// oldSocketHidesNothing leaves a socket on a, connects from the same port to b, and then makes a the first hop again.
+func oldSocketHidesNothing(t *testing.T, s *hopSite) {
 	l, err := s.a.Listen("tcp", ":80")
 	labtest.Must(t, err)
 	defer l.Close()
 	serveWeb(t, s.b)
 	inEachTunnel(t, func(t *testing.T, kind tunnelKind, v6 bool) {
-		for _, state := range []uint8{netlink.TCP_TIME_WAIT, netlink.TCP_FIN_WAIT2} {
-			port := leaveClosedSocket(t, s, kind, v6, l, state)
+		for _, state := range []uint8{netlink.TCP_TIME_WAIT, netlink.TCP_FIN_WAIT2, netlink.TCP_ESTABLISHED, netlink.TCP_CLOSE_WAIT} {
+			port := leaveSocket(t, s, kind, v6, l, state)
 			s.steer(t, kind, s.b)
 			c := s.dialFrom(t, v6, port)
 			expectText(t, c, "b")
+			if state == netlink.TCP_ESTABLISHED || state == netlink.TCP_CLOSE_WAIT {
+				// Two hosts would start far apart, but these have one kernel's secret for their sequence numbers.
+				expectUpload(t, c, modelSlack)
+			}
 			s.steer(t, kind, s.a, s.b)
 			expectEcho(t, c)
 			s.steerLists(t, kind, nil, bucket{s.a, s.c, s.b})
