@@ -30,12 +30,15 @@ type modelConnection struct {
 // modelSlack is how far from that number a segment of the socket's own connection may acknowledge.
 const modelSlack = 1 << 20
 
+func (m *redirectorModel) hasSocket(flow modelFlow) bool {
+	return flow.client.IsValid() && m.connection == modelConnection{flow.protocol, flow.client, flow.vip, m.connection.next}
+}
+
 func (m *redirectorModel) holds(flow modelFlow) bool {
-	c := m.connection
-	if !flow.client.IsValid() || c != (modelConnection{flow.protocol, flow.client, flow.vip, c.next}) {
+	if !m.hasSocket(flow) {
 		return false
 	}
-	if ack, ok := flow.acknowledges(); ok && ack-c.next+modelSlack > 2*modelSlack {
+	if ack, ok := flow.acknowledges(); ok && ack-m.connection.next+modelSlack > 2*modelSlack {
 		m.met["a socket of another connection"] = true
 		return false
 	}

@@ -248,7 +248,7 @@ func (m *redirectorModel) walk(s *Service, t *modelTunnel, flow modelFlow, flags
 		name = "reset kept"
 	case p.sure:
 		name = "kept as sure"
-	case !m.listens[flow.vip.Port()] && (!s.Holders.Translated || !m.conntrack):
+	case !m.listens[flow.vip.Port()] && !m.hasSocket(flow) && (!s.Holders.Translated || !m.conntrack):
 		name = "kept as invisible"
 	}
 	m.met[name] = true
