@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -51,9 +52,14 @@ func TestGuestIPVSRulesChangeUnderTraffic(t *testing.T) {
 		lb.Keys = lab.Keys{"firewall": firewall}
 		s.must(lb.Reload())
 		awaitRulesIn(firewall)
+		// Open connections do not wait for the repair, though their backend is this host.
+		s.must(lb.Signal(syscall.SIGSTOP))
 		s.exec(lb, "nft", "flush", "ruleset")
+		s.must(traffic.Check().Err(), lb.Signal(syscall.SIGCONT))
 		awaitRulesIn(firewall)
 		s.awaitLog(lb, `in the kernel" driver=`+firewall)
 	}
+	s.shell(lb, "nft add table inet theirs; { echo flush ruleset; "+docsBlock(t, "firewalls.md", "nftables: save")+"\n} | nft -f -; nft list table inet theirs")
+	awaitRulesIn("nftables")
 	s.must(traffic.Finish().Err())
 }

@@ -53,9 +53,7 @@ func NewTracer(injector *Injector, tag Tag, own ...netip.Addr) (_ *Tracer, err e
 	if err = errors.Join(t.events.SetReadBuffer(bufferSize), t.events.JoinGroup(unix.NFNLGRP_NFTRACE)); err != nil {
 		return nil, err
 	}
-	if t.table, err = nft.Own(t.name); err != nil {
-		return nil, err
-	}
+	t.table = nft.NewOwned(t.name)
 	if err = t.table.Apply(stepsTable(t.Tag, own)); err != nil {
 		return nil, err
 	}

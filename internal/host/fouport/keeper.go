@@ -102,18 +102,13 @@ func (p Port) isFree() bool {
 
 func (k *Keeper) guard(ports []Port) error {
 	if k.lasting == nil {
-		k.lasting = nft.NewKeeper(lastingTable)
+		k.lasting, k.owned = nft.NewKeeper(lastingTable), nft.NewOwned(ownedTable)
 	}
 	table, before := guardTable(ports), k.lasting.Writes()
 	err := k.lasting.Apply(table)
 	k.writes += k.lasting.Writes() - before
-	if err != nil || len(ports) == 0 {
+	if err != nil {
 		return errors.Join(err, k.Close())
-	}
-	if k.owned == nil {
-		if k.owned, err = nft.Own(ownedTable); err != nil {
-			return err
-		}
 	}
 	return k.owned.Apply(table)
 }
@@ -141,11 +136,7 @@ func guardTable(ports []Port) nft.Table {
 func (k *Keeper) Writes() uint64 { return k.writes }
 
 // Close leaves the ports open and guarded, so that packets are merged while the agent restarts.
-func (k *Keeper) Close() error {
-	owned := k.owned
-	k.owned = nil
-	return owned.Close()
-}
+func (k *Keeper) Close() error { return k.owned.Close() }
 
 // Cleanup closes the agent's ports, and removes their guard.
 func Cleanup() error {

@@ -3,6 +3,7 @@ package nft
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -10,24 +11,46 @@ import (
 )
 
 // Owned is a table that no other process can change, and that `nft flush ruleset` passes over. It ends with Close or
-// with this process.
+// with this process. While it exists, `nft -f` refuses a file that names it.
 type Owned struct {
-	conn  *nftables.Conn
 	table *nftables.Table
-	held  contents
+	// conn is nil while there is no table.
+	conn *nftables.Conn
+	held contents
 }
 
-// Own makes an empty table in the calling thread's network namespace.
-func Own(name string) (*Owned, error) {
-	conn, socket, err := dial()
-	if err != nil {
-		return nil, err
+// NewOwned returns the owner of the named table. It neither reads nor writes the kernel.
+func NewOwned(name string) *Owned {
+	return &Owned{table: &nftables.Table{Name: name, Family: nftables.TableFamilyINet}}
+}
+
+// Apply makes the table equal want, in the calling thread's network namespace. With no chains it removes the table.
+func (o *Owned) Apply(want Table) error {
+	if len(want.Chains) == 0 {
+		return o.Close()
 	}
-	if err := createOwned(socket, name); err != nil {
-		return nil, errors.Join(err, conn.CloseLasting())
+	if err := o.apply(want); err != nil {
+		return fmt.Errorf("nftables table %q: %w", o.table.Name, err)
 	}
-	table := &nftables.Table{Name: name, Family: nftables.TableFamilyINet}
-	return &Owned{conn: conn, table: table, held: contents{{kind: flagsPart}: describeFlags(table)}}, nil
+	return nil
+}
+
+func (o *Owned) apply(want Table) error {
+	if o.conn == nil {
+		conn, socket, err := dial()
+		if err != nil {
+			return err
+		}
+		if err := createOwned(socket, o.table.Name); err != nil {
+			return errors.Join(err, conn.CloseLasting())
+		}
+		o.conn, o.held = conn, contents{{kind: flagsPart}: describeFlags(o.table)}
+	}
+	if err := errors.Join(queueChanges(o.conn, o.table, o.held, want), o.conn.Flush()); err != nil {
+		return err
+	}
+	o.held = want.contents(o.table)
+	return nil
 }
 
 // createOwned writes its own batch, because the library sends no flags with a table.
@@ -51,19 +74,12 @@ func createOwned(socket *netlink.Conn, name string) error {
 	return err
 }
 
-// Apply makes the table equal want, which has a chain at least, in one transaction.
-func (o *Owned) Apply(want Table) error {
-	if err := errors.Join(queueChanges(o.conn, o.table, o.held, want), o.conn.Flush()); err != nil {
-		return err
-	}
-	o.held = want.contents(o.table)
-	return nil
-}
-
-// Close removes the table. A nil one is closed already.
+// Close removes the table, if there is one.
 func (o *Owned) Close() error {
-	if o == nil {
+	if o == nil || o.conn == nil {
 		return nil
 	}
-	return o.conn.CloseLasting()
+	conn := o.conn
+	o.conn = nil
+	return conn.CloseLasting()
 }

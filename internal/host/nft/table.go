@@ -1,6 +1,6 @@
 // Package nft keeps nftables tables of the inet family equal to a desired state, with no need for the nft program.
 //
-// Whatever it writes, `nft list ruleset` prints in a form that `nft -f` takes back, since operators save their rules so.
+// Whatever a Keeper writes, `nft list ruleset` prints in a form that `nft -f` takes back, since operators save rules so.
 package nft
 
 import (

@@ -196,7 +196,7 @@ func (e *Engine) remove(ctx context.Context) error {
 
 // Close releases the engine and leaves forwarding running.
 func (e *Engine) Close() error {
-	errs := []error{e.vips.Close(), e.tunnels.Close()}
+	errs := []error{e.vips.Close(), e.tunnels.Close(), e.rules.Close()}
 	if e.ipvs != nil {
 		errs = append(errs, e.ipvs.Close())
 	}

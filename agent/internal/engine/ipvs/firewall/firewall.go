@@ -21,19 +21,22 @@ const (
 	// owner names our iptables chains, and tableName our nftables table.
 	owner     = "ipvs"
 	tableName = "fairlead-ipvs"
+	// liveTableName has a second copy of the bypass, which outlasts a flush of the ruleset.
+	liveTableName = tableName + "-live"
 )
 
 // Driver acts on the network namespace of the calling thread.
 type Driver struct {
 	iptables *iptables.Driver
 	nftables *nft.Keeper
+	live     *nft.Owned
 	guard    guard
 }
 
 // New returns a driver that uses this flavor if it is to use iptables. It neither reads nor writes the kernel.
 func New(flavor iptables.Flavor, logger *slog.Logger) (*Driver, error) {
 	rules, err := iptables.New(iptables.Config{Owner: owner, Flavor: flavor})
-	return &Driver{iptables: rules, nftables: nft.NewKeeper(tableName), guard: guard{logger: logger}}, err
+	return &Driver{iptables: rules, nftables: nft.NewKeeper(tableName), live: nft.NewOwned(liveTableName), guard: guard{logger: logger}}, err
 }
 
 // Apply carries the intent out in one firewall, and then takes it out of the other. They agree while both have it.
@@ -42,9 +45,14 @@ func (d *Driver) Apply(ctx context.Context, firewall config.Firewall, in *Intent
 	if err != nil && len(in.vips()) > 0 {
 		return err
 	}
+	// The bypass comes before any mark, or the packets for this host's own backend would go round until their TTL ends.
+	bypass := nft.Table{Chains: bypassChains(in.DecapsulatedMark)}
+	if err := d.live.Apply(bypass); err != nil {
+		return fmt.Errorf("%w; a host that is balancer and backend needs nftables for IPVS", err)
+	}
 	if firewall == config.NFTables {
 		table := nftTable(in)
-		table.Chains = append(table.Chains, bypassChains(in.DecapsulatedMark)...)
+		table.Chains = append(table.Chains, bypass.Chains...)
 		if err := d.nftables.Apply(table); err != nil {
 			return err
 		}
@@ -56,11 +64,14 @@ func (d *Driver) Apply(ctx context.Context, firewall config.Firewall, in *Intent
 	if err := d.iptables.Apply(ctx, iptablesChains(in)); err != nil {
 		return err
 	}
-	if err := d.nftables.Apply(nft.Table{Chains: bypassChains(in.DecapsulatedMark)}); err != nil {
-		return fmt.Errorf("%w; a host that is balancer and backend needs nftables for IPVS", err)
+	if err := d.nftables.Apply(bypass); err != nil {
+		return err
 	}
 	return d.guard.apply(in)
 }
+
+// Close leaves the rules in force.
+func (d *Driver) Close() error { return d.live.Close() }
 
 // Stats has the changes made to the kernel by driver, and the packets dropped by reason.
 type Stats struct {
