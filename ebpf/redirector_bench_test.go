@@ -62,8 +62,7 @@ func helpersAlone(b *testing.B, overhead int32, findSocket bool) *cilium.Program
 	}
 	code = append(code,
 		asm.Mov.Reg(asm.R1, asm.R6), asm.Mov.Imm(asm.R2, -overhead), asm.Mov.Imm(asm.R3, unix.BPF_ADJ_ROOM_MAC),
-		asm.Mov.Imm(asm.R4, unix.BPF_F_ADJ_ROOM_FIXED_GSO|unix.BPF_F_ADJ_ROOM_NO_CSUM_RESET), asm.FnSkbAdjustRoom.Call(), asm.JNE.Imm(asm.R0, 0, "drop"),
-		asm.Mov.Reg(asm.R1, asm.R6), asm.Mov.Imm(asm.R2, unix.BPF_CSUM_LEVEL_DEC), asm.FnCsumLevel.Call(),
+		asm.Mov.Imm(asm.R4, unix.BPF_F_ADJ_ROOM_FIXED_GSO), asm.FnSkbAdjustRoom.Call(), asm.JNE.Imm(asm.R0, 0, "drop"),
 		asm.Mov.Imm(asm.R0, int32(tcContinue)), asm.Return(),
 		asm.Mov.Imm(asm.R0, int32(tcDrop)).WithSymbol("drop"), asm.Return())
 	program, err := cilium.NewProgram(&cilium.ProgramSpec{Type: cilium.SchedCLS, Instructions: code})
@@ -118,13 +117,19 @@ func BenchmarkRedirector(b *testing.B) {
 	held6 := s.connect(b, true, s.b).LocalAddr().(*net.TCPAddr).AddrPort()
 	s.setBalancer(func([]byte) {})
 	stray := netip.AddrPortFrom(hopClient.v4, 1111)
-	frame := func(encap Encap, client netip.AddrPort, hops ...netip.Addr) []byte {
+	summed := func(encap Encap, client netip.AddrPort, hops ...netip.Addr) []byte {
 		client = netip.AddrPortFrom(client.Addr().Unmap(), client.Port())
 		packet := flowPacket(TCP, client, netip.AddrPortFrom(hopVIP.in(client.Addr().Is6()), 80), make([]byte, 10))
 		if ack, held := acks.Load(client.Port()); held {
 			binary.BigEndian.PutUint32(packet[len(packet)-22:], ack.(uint32))
 		}
 		return tunnelFrame(encap, netip.AddrPortFrom(hopNear.v4, 50000), packet, append([]netip.Addr{s.b.address.v4}, hops...)...)
+	}
+	// frame has no outer checksum, as balancers send it.
+	frame := func(encap Encap, client netip.AddrPort, hops ...netip.Addr) []byte {
+		f := summed(encap, client, hops...)
+		clear(f[gueOffset-2 : gueOffset])
+		return f
 	}
 	empty, err := cilium.NewProgram(&cilium.ProgramSpec{Type: cilium.SchedCLS, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, -1), asm.Return()}})
 	labtest.Must(b, err)
@@ -162,10 +167,10 @@ func BenchmarkRedirector(b *testing.B) {
 		{"one-backend-6in4", slots, frame(GUE, held6), tcContinue, "one-backend-6in4"},
 		{"socket-gue", slots, frame(GUE, held4, other), tcContinue, "socket-gue"},
 		{"socket-fou", slots, frame(FOU, held4), tcContinue, "socket-fou"},
+		{"socket-outer-checksum", slots, summed(GUE, held4, other), tcContinue, "socket-outer-checksum"},
 		{"socket-6in4", slots, frame(GUE, held6, other), tcContinue, "socket-6in4"},
 		{"floor-one-backend", helpersAlone(b, 36, false), frame(GUE, held4), tcContinue, "one-backend"},
 		{"floor-socket-gue", helpersAlone(b, 40, true), frame(GUE, held4, other), tcContinue, "socket-gue"},
-		{"floor-socket-fou", helpersAlone(b, 28, true), frame(FOU, held4), tcContinue, "socket-fou"},
 		{"second-hop-gue", slots, frame(GUE, stray, other), tcRedirect, "second-hop-gue"},
 		{"second-hop-fou", slots, frame(FOU, stray), tcRedirect, "second-hop-fou"},
 		{"list-no-holder", alone, frame(GUE, held4), tcContinue, "one-backend"},

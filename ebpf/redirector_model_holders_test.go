@@ -282,8 +282,8 @@ func addRandomHolders(random *rand.Rand, state *State) {
 				s.Holders.Tables[0].Columns = append(s.Holders.Tables[0].Columns, column())
 			}
 		}
-		s.Holders.AskStandIns = random.IntN(2) == 0
-		for range len(s.Backends) * pickFrom(random, 0, 0, 1, 4) {
+		s.Holders.AskStandIns = random.IntN(4) > 0
+		for range len(s.Backends) * pickFrom(random, 0, 1, 1, 4) {
 			row := [3]uint16{NoBackend, NoBackend, NoBackend}
 			for j := range random.IntN(4) {
 				row[j] = uint16(random.IntN(len(s.Backends)))
@@ -291,7 +291,7 @@ func addRandomHolders(random *rand.Rand, state *State) {
 			s.Holders.StandIns = append(s.Holders.StandIns, row)
 		}
 		for _, ports := range s.Ports {
-			s.Holders.Guarded = append(s.Holders.Guarded, Listener{ports.First, false}, Listener{ports.Last, true})
+			s.Holders.Guarded = append(s.Holders.Guarded, Listener{ports.First, false}, Listener{ports.First, true}, Listener{ports.Last, true})
 		}
 	}
 }

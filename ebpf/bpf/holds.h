@@ -4,13 +4,18 @@
 
 #include "redirector.h"
 
-// has_conntrack is set where the kernel has the two functions below.
+#include <bpf/bpf_core_read.h>
+
+// has_conntrack is set where the kernel has the two conntrack functions below.
 volatile const bool has_conntrack;
 
 // The few kernel fields that are read. The loader finds their offsets in the running kernel.
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 struct tcp_request_sock {
 	u32 snt_isn;
+};
+struct tcp_sock {
+	u32 snd_una, snd_nxt;
 };
 struct sock_common {
 	u32 skc_tw_rcv_nxt, skc_tw_snd_nxt;
@@ -38,6 +43,8 @@ struct bpf_ct_opts {
 
 extern struct nf_conn *bpf_skb_ct_lookup(struct __sk_buff *, struct bpf_sock_tuple *, u32, struct bpf_ct_opts *, u32) __ksym __weak;
 extern void bpf_ct_release(struct nf_conn *) __ksym __weak;
+// From Linux 6.2. The verifier makes it no call at all.
+extern void *bpf_rdonly_cast(const void *, u32 type) __ksym __weak;
 
 // From the kernel's enum ip_conntrack_dir, ip_conntrack_status and tcp_conntrack.
 enum { CT_ORIGINAL = 0, CT_REPLY = 1, CT_DNAT = 1 << 5 };
@@ -95,7 +102,8 @@ INLINE bool closed_socket_takes(const struct visit *v, struct bpf_sock *sk, cons
 // So may the client of an open socket, if that never heard of the connection's end.
 INLINE bool open_socket_takes(struct bpf_sock *sk, const struct tcp *tcp)
 {
-	const struct bpf_tcp_sock *full = bpf_tcp_sock(sk);
+	const u32 type = bpf_core_type_id_kernel(struct tcp_sock);
+	const struct tcp_sock *full = bpf_rdonly_cast ? bpf_rdonly_cast(sk, type) : bpf_skc_to_tcp_sock(sk);
 
 	return !full || likely(acknowledges(tcp, full->snd_una - SEQUENCE_SLACK, full->snd_nxt + SEQUENCE_SLACK)) ||
 	       (tcp->flags & (TCP_SYN | TCP_ACK)) != TCP_ACK;

@@ -27,14 +27,33 @@ INLINE void mark_congested(struct __sk_buff *skb, bool v6)
 		bpf_l3_csum_replace(skb, ETHER_SIZE + __builtin_offsetof(struct ip4, checksum), before, after, sizeof(after));
 }
 
+// room_mode says where to take bytes out: after the Ethernet header, unless they are as few as FOU's in IPv4. The kernel
+// moves that header with an instruction that takes AMD's Zen 3 seven times as long over less than 32 bytes. So the two IP
+// headers change places, which keeps the packet's sum, and the bytes go from behind the first.
+INLINE u32 room_mode(struct __sk_buff *skb, const struct visit *v)
+{
+	void *outer = FRAME(skb) + ETHER_SIZE, *inner = outer + sizeof(struct ip4) + sizeof(struct udp);
+
+	if (v->inner6 || v->inner != ETHER_SIZE + sizeof(struct ip4) + sizeof(struct udp) || unlikely(inner + sizeof(struct ip4) > END(skb)))
+		return BPF_ADJ_ROOM_MAC;
+	for (int at = 0; at < sizeof(struct ip4); at += 4) {
+		const u32 word = U32(outer, at);
+		U32(outer, at) = U32(inner, at);
+		U32(inner, at) = word;
+	}
+	return BPF_ADJ_ROOM_NET;
+}
+
 // unwrap removes the outer headers, and hands the client's packet to this host.
 INLINE int unwrap(struct __sk_buff *skb, const struct visit *v)
 {
-	const void *outer = FRAME(skb) + ETHER_SIZE;
-
-	if (unlikely(outer + sizeof(struct ip4) > END(skb)))
-		return drop(DROP_MALFORMED);
 	const bool outer6 = v->outer6;
+	const void *outer = FRAME(skb) + ETHER_SIZE;
+	const struct udp *udp = outer + IP_SIZE(outer6);
+
+	if (unlikely((void *)(udp + 1) > END(skb)))
+		return drop(DROP_MALFORMED);
+	const bool has_outer_checksum = udp->checksum;
 	const u8 class = traffic_class(outer, outer6);
 	int excess = v->inner - ETHER_SIZE;
 
@@ -48,10 +67,13 @@ INLINE int unwrap(struct __sk_buff *skb, const struct visit *v)
 			return drop(DROP_REWRITE_FAILED);
 		excess += IP_SIZE(v->inner6) - IP_SIZE(outer6);
 	}
-	if (unlikely(bpf_skb_adjust_room(skb, -excess, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET)))
+	// A verdict on the outer packet must not stand for the inner one. Removing the headers forgets all verdicts. Only an
+	// outer checksum can have a second one behind it, which is worth another call to keep.
+	const u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO | (has_outer_checksum ? BPF_F_ADJ_ROOM_NO_CSUM_RESET : 0);
+	if (unlikely(bpf_skb_adjust_room(skb, -excess, room_mode(skb, v), flags)))
 		return drop(DROP_REWRITE_FAILED);
-	// Otherwise the verdict on the outer checksum would stand for the inner one.
-	bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
+	if (has_outer_checksum)
+		bpf_csum_level(skb, BPF_CSUM_LEVEL_DEC);
 	if (unlikely((class & ECN_MASK) == ECN_CONGESTED))
 		mark_congested(skb, v->inner6);
 	if (likely(skb->ifindex != LOOPBACK && !behind_bridge) || (v->is_probe && v->inner6 == outer6))
