@@ -71,7 +71,7 @@ func (f *FRRDaemons) start(ctx context.Context, name string, options []string) e
 
 // favoured returns a command that runs ahead of the lab's other processes, since a real router has processors of its own.
 func favoured(program string, args ...string) *exec.Cmd {
-	return exec.Command("nice", append([]string{"-n", "-10", program}, args...)...)
+	return exec.Command("nice", append([]string{"-n", "-20", program}, args...)...)
 }
 
 // Configure adds lines in the form of frr.conf to the running configuration.
