@@ -15,6 +15,7 @@ import (
 	"golang.org/x/net/icmp"
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
+	"golang.org/x/sys/unix"
 
 	"fairlead/internal/lab"
 	"fairlead/internal/lab/testlab"
@@ -62,7 +63,7 @@ func (s *testSite) sendShortQuote(conn *lab.Conn, backends []*lab.Host) {
 	for _, h := range backends {
 		sockets[h.Name] = s.listen(h, network, "")
 	}
-	message, err := tooBig(conn.Flow)
+	message, err := tooBig(conn.Flow, s.expectedSequence(conn))
 	s.must(err, sendRaw(s.listen(s.Client, network, ""), vip, message))
 
 	receive := func(socket net.PacketConn) error {
@@ -82,8 +83,23 @@ func (s *testSite) sendShortQuote(conn *lab.Conn, backends []*lab.Host) {
 	}
 }
 
+// expectedSequence returns the sequence number of the next segment for the client, which only TCP's repair mode tells.
+func (s *testSite) expectedSequence(conn *lab.Conn) uint32 {
+	const receiveQueue = 1
+	var sequence int
+	raw, err := conn.Socket.(*net.TCPConn).SyscallConn()
+	s.must(err)
+	s.must(raw.Control(func(fd uintptr) {
+		set := func(option, value int) error { return unix.SetsockoptInt(int(fd), unix.SOL_TCP, option, value) }
+		s.must(set(unix.TCP_REPAIR, unix.TCP_REPAIR_ON), set(unix.TCP_REPAIR_QUEUE, receiveQueue))
+		sequence, err = unix.GetsockoptInt(int(fd), unix.SOL_TCP, unix.TCP_QUEUE_SEQ)
+		s.must(err, set(unix.TCP_REPAIR, unix.TCP_REPAIR_OFF_NO_WP))
+	}))
+	return uint32(sequence)
+}
+
 // tooBig names an MTU that changes nothing.
-func tooBig(flow site.Flow) ([]byte, error) {
+func tooBig(flow site.Flow, sequence uint32) ([]byte, error) {
 	const mtu = 1500
 	from, to := flow.VIP.Addr().AsSlice(), flow.Client.Addr().AsSlice()
 	var header gopacket.SerializableLayer = &layers.IPv6{Version: 6, Length: mtu, NextHeader: layers.IPProtocolTCP, HopLimit: 60, SrcIP: from, DstIP: to}
@@ -93,6 +109,7 @@ func tooBig(flow site.Flow) ([]byte, error) {
 	tcp := make([]byte, 8)
 	binary.BigEndian.PutUint16(tcp, flow.VIP.Port())
 	binary.BigEndian.PutUint16(tcp[2:], flow.Client.Port())
+	binary.BigEndian.PutUint32(tcp[4:], sequence)
 	quote := gopacket.NewSerializeBuffer()
 	if err := gopacket.SerializeLayers(quote, gopacket.SerializeOptions{ComputeChecksums: true}, header, gopacket.Payload(tcp)); err != nil {
 		return nil, err

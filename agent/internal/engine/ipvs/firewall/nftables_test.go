@@ -44,14 +44,17 @@ func everyKindOfRule() *Intent {
 func TestSavedRulesetLoads(t *testing.T) {
 	labtest.NeedTool(t, "nft")
 	host := labtest.Namespace(t)
+	var saved string
 	for _, wantWrites := range []uint64{1, 0} {
 		d, err := New(iptables.Auto, slog.New(slog.DiscardHandler))
 		labtest.Must(t, err, host.Do(func() error { return d.Apply(t.Context(), config.NFTables, everyKindOfRule()) }))
 		if d.nftables.Writes() != wantWrites {
 			t.Errorf("%d transactions, want %d", d.nftables.Writes(), wantWrites)
 		}
+		saved, err = host.Run(t.Context(), "nft", "list", "ruleset")
+		labtest.Must(t, err, d.Close())
 	}
-	saved, err := host.Run(t.Context(), "sh", "-ec", `saved=$(nft list ruleset); echo "$saved"; nft flush ruleset; echo "$saved" | nft -f -`)
+	_, err := host.Run(t.Context(), "sh", "-ec", `nft flush ruleset; printf %s "$1" | nft -f -`, "sh", saved)
 	if err != nil || !strings.Contains(saved, `192.0.2.1 . 443 comment "shop/web:80"`) {
 		t.Errorf("%v, with the ruleset:\n%s", err, saved)
 	}
