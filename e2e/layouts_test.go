@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -93,11 +92,10 @@ func TestGuestLayoutsCarryUploadsAndLargeDatagrams(t *testing.T) {
 }
 
 func (l layout) check(t *testing.T) {
-	cable, modprobe := testlab.Cable(netns.Veth), labtest.NeedTool(t, "modprobe")
+	cable := testlab.Cable(netns.Veth)
 	if l.virtio {
 		cable = qemu.Cable
-		labtest.Must(t, exec.Command(modprobe, "virtio_net").Run())
-		t.Cleanup(func() { labtest.Must(t, exec.Command(modprobe, "-r", "virtio_net").Run()) })
+		loadDriver(t, "virtio_net")
 	}
 	options := emulated("10m")
 	options.MTU, options.ClientMTU = l.mtu, l.mtu

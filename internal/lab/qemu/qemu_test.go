@@ -107,14 +107,14 @@ func TestGuestClockKeepsUpWithTheHosts(t *testing.T) {
 func TestGuestHasNoNetworkCardsButThoseOfItsCables(t *testing.T) {
 	guest.Need(t)
 	classes, _ := filepath.Glob("/sys/bus/pci/devices/*/class") // The pattern is valid.
-	cards := 0
+	found := 0
 	for _, path := range classes {
 		if class, err := os.ReadFile(path); err != nil || strings.HasPrefix(string(class), "0x02") {
-			cards++
+			found++
 		}
 	}
-	if cards != 2*cables {
-		t.Errorf("found %d cards, want %d", cards, 2*cables)
+	if found != 2*len(cards) {
+		t.Errorf("found %d cards, want %d", found, 2*len(cards))
 	}
 }
 
