@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -69,4 +70,39 @@ func TestGuestDriverReadsBackWhatItApplied(t *testing.T) {
 	want = nil
 	labtest.Must(t, d.Apply(t.Context(), nil), d.Close())
 	check("removed", built+4)
+}
+
+func TestGuestDriverListsEachServiceOnceWhileAnotherNamespaceChanges(t *testing.T) {
+	guest.Need(t)
+	open := func(services int) (d *Driver, want []Service) {
+		labtest.Must(t, labtest.Namespace(t).Do(func() (err error) {
+			d, err = New()
+			return err
+		}))
+		t.Cleanup(func() { labtest.Must(t, d.Apply(context.Background(), nil), d.Close()) })
+		for i := range uint32(services) {
+			want = append(want, Service{Mark: FirstMark + i})
+		}
+		return d, want
+	}
+	ours, want := open(150)
+	theirs, churn := open(20)
+	labtest.Must(t, ours.Apply(t.Context(), want))
+
+	ctx, stop := context.WithCancel(t.Context())
+	var other sync.WaitGroup
+	defer other.Wait()
+	defer stop()
+	other.Go(func() {
+		for i := 0; ctx.Err() == nil; i++ {
+			if err := theirs.Apply(context.Background(), churn[:i%2*len(churn)]); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	for range 40 {
+		if stats, err := ours.Stats(ctx); err != nil || len(stats.Services) != len(want) {
+			t.Errorf("%d services, want %d: %v", len(stats.Services), len(want), err)
+		}
+	}
 }

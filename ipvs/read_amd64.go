@@ -81,8 +81,33 @@ func (r reader) dump(command byte, about []byte) ([][]byte, error) {
 	return found, err
 }
 
+// services returns each service once.
+//
+// The kernel resumes a dump by its place in a table that all namespaces share. If another namespace changes its services
+// meanwhile, the dump repeats one of ours or leaves one out, and does not say so. Three are unlikely to miss the same one.
+func (r reader) services() (all [][]byte, err error) {
+	type name struct {
+		family uint64
+		Foreign
+	}
+	seen := map[name]bool{}
+	for range 3 {
+		services, err := r.dump(libipvs.IPVS_CMD_GET_SERVICE, nil)
+		if err != nil {
+			return nil, err
+		}
+		for _, service := range services {
+			s := nested(service[unix.NLA_HDRLEN:])
+			if n := (name{s.number(libipvs.IPVS_SVC_ATTR_AF), decodeForeign(s)}); !seen[n] {
+				all, seen[n] = append(all, service), true
+			}
+		}
+	}
+	return all, nil
+}
+
 func (r reader) list(ctx context.Context) (own []ServiceStats, foreign []Foreign, err error) {
-	services, err := r.dump(libipvs.IPVS_CMD_GET_SERVICE, nil)
+	services, err := r.services()
 	if err != nil {
 		return nil, nil, err
 	}
