@@ -95,7 +95,8 @@ func (d *demo) crash(ctx context.Context) error {
 			return nil
 		})
 	}
-	err = errors.Join(awaitMore(), d.Await(ctx, func() error { return d.judgesItself(ctx, victim) }))
+	// The redirector learns which ports to guard one pass after the snapshot, so some connections come in between.
+	err = errors.Join(d.Await(ctx, func() error { return d.judgesItself(ctx, victim) }), awaitMore())
 	victim.Server.Stop()
 	err = errors.Join(err, d.awaitShare(ctx, victim, func(share float64) bool { return share == 0 }), awaitMore())
 	r := traffic.Finish()
