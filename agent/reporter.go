@@ -74,7 +74,7 @@ type count struct {
 }
 
 func (r *reporter) set(a *account) {
-	if last := r.latest.Swap(a); last == nil || a.Repeating(&last.Report) == nil {
+	if last := r.latest.Swap(a); last == nil || !a.Repeats(&last.Report) {
 		wait.Wake(r.changed)
 	}
 }

@@ -64,6 +64,14 @@ func (a *asker) backend() string {
 	return ""
 }
 
+// pollTime returns how long the request is held if nothing changes.
+func (a *asker) pollTime(v *outcome, now time.Time) time.Duration {
+	if a.view == api.BackendView && v.Crowded() {
+		return report.ToTick(now, api.CrowdPollTime)
+	}
+	return api.PollTime
+}
+
 func (a *asker) isCurrent(v *outcome) bool {
 	if a.view == "" {
 		return a.have == v.Snapshot.ID
@@ -94,7 +102,7 @@ func (c *conductor) poll(r *http.Request, _ []byte) ([]byte, error) {
 		return nil, withStatus(err)
 	}
 
-	timeout := time.After(api.PollTime)
+	timeout := time.After(a.pollTime(c.last.Load(), time.Now()))
 	for {
 		v := c.last.Load()
 		switch {
@@ -197,15 +205,15 @@ func (c *conductor) report(ctx context.Context, r *report.Report) (report.Receip
 	return receipt, err
 }
 
-func (c *conductor) heartbeat(ctx context.Context, h *report.Heartbeat) (report.Receipt, error) {
-	if err := permitName(ctx, h.Name); err != nil {
-		return report.Receipt{}, err
+// reportStream returns what answers the updates of one agent's stream.
+func (c *conductor) reportStream() func(context.Context, *report.Update) (report.Receipt, error) {
+	var last *report.Report
+	return func(ctx context.Context, u *report.Update) (report.Receipt, error) {
+		r, err := u.Apply(last)
+		if err != nil {
+			return report.Receipt{}, err
+		}
+		last = r
+		return c.report(ctx, r)
 	}
-	c.mu.Lock()
-	r := c.roster.Repeat(h)
-	c.mu.Unlock()
-	if r == nil {
-		return report.Receipt{}, api.Errorf(http.StatusConflict, "the conductor lacks the report that this repeats; send it whole")
-	}
-	return c.report(ctx, r)
 }

@@ -65,7 +65,7 @@ var operations = map[string]operation{
 	api.RouteAddRule:       {id: "addRule", summary: "Adds a rule to the filter, or replaces one that was added."},
 	api.RouteRemoveRule:    {id: "removeRule", summary: "Removes a rule that was added."},
 	api.RouteReport:        {id: "report", summary: "An agent's state."},
-	api.RouteHeartbeat:     {id: "heartbeat", summary: "An agent's last report again. Status 409 asks for it whole."},
+	api.RouteReports:       {id: "reports", summary: "Upgrades the connection to " + api.StreamProtocol + ", on which an agent sends each report as a line of JSON."},
 	api.RouteSnapshot:      {id: "snapshot", summary: "The snapshot, or what has changed in an agent's view. Status 204 says that nothing has; 409 and 428 ask for an offer.", query: following},
 	api.RouteOffer:         {id: "offer", summary: "Offers an agent's snapshot to a conductor that has lost state, and answers as /v1/snapshot does.", query: following},
 }
@@ -147,7 +147,13 @@ func describeAPI(t *testing.T) *openapi3.T {
 		if about.text == "" {
 			answer = content(response)
 		}
-		op.AddResponse(http.StatusOK, openapi3.NewResponse().WithDescription("Done.").WithContent(answer))
+		if route == api.RouteReports {
+			content(reflect.TypeFor[report.Update]())
+			op.AddResponse(http.StatusSwitchingProtocols, openapi3.NewResponse().WithDescription(
+				"Each line is a report.Update, and is answered by a report.Receipt. The conductor hangs up on one that it refuses; /v1/report says why."))
+		} else {
+			op.AddResponse(http.StatusOK, openapi3.NewResponse().WithDescription("Done.").WithContent(answer))
+		}
 		op.Responses.Set("default", &openapi3.ResponseRef{Ref: "#/components/responses/refusal"})
 		doc.AddOperation(where, method, op)
 	}
@@ -201,10 +207,10 @@ func TestRealAnswersAreAsTheOpenAPIFileSays(t *testing.T) {
 		{api.RoutePlanStage, stage}, {api.RouteStage, stage}, {api.RouteRekey, `{"force": true}`},
 		{api.RouteAddRule, `{"rule": {"name": "one", "protocol": "tcp", "flags": "syn", "sources": ["203.0.113.0/24"], "payload": {"bytes": "17"}}}`},
 		{api.RouteAddRule, `{"rule": {"name": "two", "protocol": "udp"}}`}, {api.RouteRemoveRule, `{"name": "two"}`},
-		{api.RouteHeartbeat, `{"name": "a", "run": "run", "repeats": 1, "serial": 2}`}, {api.RouteReport, `{"name": "b"}`}, {api.RouteOffer, string(offer)},
+		{api.RouteReport, `{"name": "b"}`}, {api.RouteOffer, string(offer)},
 	}
 	for _, route := range allRoutes() {
-		if !slices.ContainsFunc(requests, func(r [2]string) bool { return r[0] == route }) {
+		if route != api.RouteReports && !slices.ContainsFunc(requests, func(r [2]string) bool { return r[0] == route }) {
 			requests = append(requests, [2]string{route})
 		}
 	}

@@ -92,7 +92,7 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 		"GET /v1/snapshot":        {"agent admin", ""},
 		"POST /v1/offer":          {"agent admin", "{}"},
 		"POST /v1/report":         {"agent admin", `{"name": "c"}`},
-		"POST /v1/heartbeat":      {"agent admin", `{"name": "c"}`},
+		"GET /v1/reports":         {"agent admin", ""},
 		"POST /v1/plan":           {"owner admin", shop},
 		"POST /v1/apply":          {"owner admin", shop},
 		"POST /v1/part/plan":      {"owner admin", shop},

@@ -36,7 +36,7 @@ func (c *conductor) routes() map[string]http.Handler {
 		api.RouteAddRule:       handle(c.addRule),
 		api.RouteRemoveRule:    handle(c.removeRule),
 		api.RouteReport:        handle(c.report),
-		api.RouteHeartbeat:     handle(c.heartbeat),
+		api.RouteReports:       server.Stream(c.active, c.reportStream),
 		api.RouteSnapshot:      server.HandleBytes(0, c.poll),
 		api.RouteOffer:         server.HandleBytes(api.MaxSnapshotSize, c.offer),
 	}

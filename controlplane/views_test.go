@@ -30,7 +30,6 @@ func twoServices(weightOfC int) string {
 type tap struct {
 	*api.Client
 	t       *testing.T
-	paths   []string
 	answers [][]byte
 	replace func(answer []byte) []byte
 }
@@ -41,7 +40,7 @@ func (c *lone) tap(agent string) *tap {
 		recorder := httptest.NewRecorder()
 		c.Relay().ServeHTTP(recorder, r)
 		answer, _ := io.ReadAll(recorder.Body) // it is in memory
-		p.paths, p.answers = append(p.paths, r.URL.Path), append(p.answers, answer)
+		p.answers = append(p.answers, answer)
 		if p.replace != nil {
 			answer, p.replace = p.replace(answer), nil
 		}
@@ -154,26 +153,22 @@ func TestViewIsFetchedWholeAfterAnAnswerThatDoesNotFit(t *testing.T) {
 	follow("from a view that the conductor has forgotten", 1)
 }
 
-func TestReportWithNoNewsIsAHeartbeat(t *testing.T) {
-	c := startLone(t, webWith("ab"))
-	a, serial := c.tap("a"), uint64(0)
-	var reporter api.Reporter
-	send := func(problem string, want ...string) {
-		t.Helper()
-		serial++
-		a.paths = nil
-		_, err := reporter.Send(t.Context(), a.Client, &report.Report{Name: "a", Run: "run", Serial: serial, Load: new(float64(serial)), Problems: []string{problem}})
-		labtest.Must(t, err)
-		if got := c.status().Agents[0]; !slices.Equal(a.paths, want) || *got.Load != float64(serial) || got.Problems[0] != problem {
-			t.Fatalf("report %d went to %v, want %v, and left %+v", serial, a.paths, want, got)
-		}
+func TestIntentIsDecodedOnlyWhenItHasChanged(t *testing.T) {
+	c := startLone(t, twoServices(1))
+	lb := c.tap("lb")
+	first := lb.view(false, nil)
+	for _, name := range []string{"a", "b"} {
+		c.report(name, site.RoleBackend, func(r *report.Report) { r.Features = report.Features() })
 	}
-	send("old", "/v1/report")
-	send("old", "/v1/heartbeat")
-	send("old", "/v1/heartbeat")
-	send("new", "/v1/report")
-	c.restart()
-	send("new", "/v1/heartbeat", "/v1/report")
+	labtest.Eventually(t, "a snapshot that knows of the agents", func() bool { return c.snapshot().Sequence > first.Sequence })
+	second := lb.view(false, first)
+	if second.Intent != first.Intent || second.Sequence <= first.Sequence || first.Service("web").Entry("a").Agent != "" {
+		t.Errorf("from %+v to %+v", first.Snapshot, second.Snapshot)
+	}
+	c.apply(twoServices(2), false)
+	if third := lb.view(false, second); !envelope.Same(third.Intent, c.snapshot().Intent) {
+		t.Errorf("after a change of the file the intent is %+v", third.Intent)
+	}
 }
 
 func TestLostStateIsAdoptedFromABalancerAndNeverFromABackend(t *testing.T) {

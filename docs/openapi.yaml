@@ -1316,28 +1316,6 @@ components:
         stage:
           type: string
       type: object
-    report.Heartbeat:
-      properties:
-        clock:
-          format: date-time
-          type: string
-        load:
-          format: double
-          nullable: true
-          type: number
-        name:
-          type: string
-        repeats:
-          maximum: 1.8446744073709552e+19
-          minimum: 0
-          type: integer
-        run:
-          type: string
-        serial:
-          maximum: 1.8446744073709552e+19
-          minimum: 0
-          type: integer
-      type: object
     report.Receipt:
       properties:
         applied:
@@ -1349,8 +1327,6 @@ components:
         covered:
           type: boolean
         fresh:
-          type: boolean
-        heartbeats:
           type: boolean
         labels:
           additionalProperties:
@@ -1679,6 +1655,362 @@ components:
           type: object
         version:
           type: string
+      type: object
+    report.Update:
+      properties:
+        bytes:
+          items:
+            maximum: 1.8446744073709552e+19
+            minimum: 0
+            type: integer
+          nullable: true
+          type: array
+        clock:
+          format: date-time
+          type: string
+        drops:
+          additionalProperties:
+            maximum: 1.8446744073709552e+19
+            minimum: 0
+            type: integer
+          nullable: true
+          type: object
+        load:
+          format: double
+          nullable: true
+          type: number
+        packets:
+          items:
+            maximum: 1.8446744073709552e+19
+            minimum: 0
+            type: integer
+          nullable: true
+          type: array
+        report:
+          nullable: true
+          properties:
+            addresses:
+              items:
+                type: string
+              nullable: true
+              type: array
+            applied:
+              properties:
+                origin:
+                  type: string
+                sequence:
+                  maximum: 1.8446744073709552e+19
+                  minimum: 0
+                  type: integer
+              type: object
+            clock:
+              format: date-time
+              type: string
+            closed:
+              items:
+                properties:
+                  backend:
+                    type: string
+                  flow:
+                    properties:
+                      client:
+                        type: string
+                      protocol:
+                        type: string
+                      vip:
+                        type: string
+                    type: object
+                  heard:
+                    format: date-time
+                    type: string
+                type: object
+              nullable: true
+              type: array
+            diverged:
+              type: string
+            drift:
+              additionalProperties:
+                maximum: 1.8446744073709552e+19
+                minimum: 0
+                type: integer
+              nullable: true
+              type: object
+            drops:
+              additionalProperties:
+                maximum: 1.8446744073709552e+19
+                minimum: 0
+                type: integer
+              nullable: true
+              type: object
+            engines:
+              items:
+                type: string
+              nullable: true
+              type: array
+            features:
+              items:
+                type: string
+              nullable: true
+              type: array
+            lingering:
+              type: boolean
+            load:
+              format: double
+              nullable: true
+              type: number
+            name:
+              type: string
+            own_view:
+              type: boolean
+            peerless:
+              type: boolean
+            peers:
+              items:
+                properties:
+                  address:
+                    type: string
+                  advertised:
+                    type: integer
+                  bfd:
+                    type: string
+                  bfd_failures:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  group:
+                    type: string
+                  interface:
+                    type: string
+                  problem:
+                    type: string
+                  received:
+                    type: integer
+                  state:
+                    type: string
+                type: object
+              nullable: true
+              type: array
+            probes:
+              properties:
+                answering:
+                  type: boolean
+                sequence:
+                  maximum: 1.8446744073709552e+19
+                  minimum: 0
+                  type: integer
+                silent:
+                  items:
+                    type: string
+                  nullable: true
+                  type: array
+                unanswered:
+                  items:
+                    type: string
+                  nullable: true
+                  type: array
+              type: object
+            problems:
+              items:
+                type: string
+              nullable: true
+              type: array
+            receiving:
+              items:
+                type: string
+              nullable: true
+              type: array
+            roles:
+              items:
+                type: string
+              nullable: true
+              type: array
+            rules:
+              additionalProperties:
+                properties:
+                  dropped:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  dropped_bytes:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  passed:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                type: object
+              nullable: true
+              type: object
+            run:
+              type: string
+            serial:
+              maximum: 1.8446744073709552e+19
+              minimum: 0
+              type: integer
+            services:
+              items:
+                properties:
+                  announced:
+                    type: boolean
+                  bytes:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  engine:
+                    type: string
+                  entries:
+                    additionalProperties:
+                      maximum: 1.8446744073709552e+19
+                      minimum: 0
+                      type: integer
+                    nullable: true
+                    type: object
+                  entries_by_address:
+                    additionalProperties:
+                      maximum: 1.8446744073709552e+19
+                      minimum: 0
+                      type: integer
+                    nullable: true
+                    type: object
+                  error:
+                    type: string
+                  name:
+                    type: string
+                  note:
+                    type: string
+                  old_entries:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  packets:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  stand_ins_for:
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  trouble:
+                    type: string
+                  waited_for:
+                    items:
+                      properties:
+                        backend:
+                          type: string
+                        flow:
+                          properties:
+                            client:
+                              type: string
+                            protocol:
+                              type: string
+                            vip:
+                              type: string
+                          type: object
+                        heard:
+                          format: date-time
+                          type: string
+                      type: object
+                    nullable: true
+                    type: array
+                type: object
+              nullable: true
+              type: array
+            sources:
+              items:
+                type: string
+              nullable: true
+              type: array
+            synced:
+              type: boolean
+            usage:
+              nullable: true
+              properties:
+                current:
+                  additionalProperties:
+                    maximum: 1.8446744073709552e+19
+                    minimum: 0
+                    type: integer
+                  nullable: true
+                  type: object
+                other:
+                  additionalProperties:
+                    additionalProperties:
+                      maximum: 4294967295
+                      minimum: 0
+                      type: integer
+                    nullable: true
+                    type: object
+                  nullable: true
+                  type: object
+                services:
+                  additionalProperties:
+                    additionalProperties:
+                      maximum: 4294967295
+                      minimum: 0
+                      type: integer
+                    nullable: true
+                    type: object
+                  nullable: true
+                  type: object
+                settled:
+                  maximum: 1.8446744073709552e+19
+                  minimum: 0
+                  type: integer
+                strays:
+                  additionalProperties:
+                    additionalProperties:
+                      maximum: 4294967295
+                      minimum: 0
+                      type: integer
+                    nullable: true
+                    type: object
+                  nullable: true
+                  type: object
+              type: object
+            verdicts:
+              additionalProperties:
+                properties:
+                  cause:
+                    type: string
+                  since:
+                    format: date-time
+                    type: string
+                  state:
+                    type: string
+                  suspect:
+                    type: boolean
+                  unproven:
+                    type: boolean
+                type: object
+              nullable: true
+              type: object
+            version:
+              type: string
+          type: object
+        rules:
+          additionalProperties:
+            properties:
+              dropped:
+                maximum: 1.8446744073709552e+19
+                minimum: 0
+                type: integer
+              dropped_bytes:
+                maximum: 1.8446744073709552e+19
+                minimum: 0
+                type: integer
+              passed:
+                maximum: 1.8446744073709552e+19
+                minimum: 0
+                type: integer
+            type: object
+          nullable: true
+          type: object
+        serial:
+          maximum: 1.8446744073709552e+19
+          minimum: 0
+          type: integer
       type: object
     site.Rule:
       properties:
@@ -2064,28 +2396,6 @@ paths:
       - owner
       - operator
       - admin
-  /v1/heartbeat:
-    post:
-      operationId: heartbeat
-      requestBody:
-        content:
-          application/json:
-            schema:
-              $ref: '#/components/schemas/report.Heartbeat'
-        required: true
-      responses:
-        "200":
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/report.Receipt'
-          description: Done.
-        default:
-          $ref: '#/components/responses/refusal'
-      summary: An agent's last report again. Status 409 asks for it whole.
-      x-roles:
-      - agent
-      - admin
   /v1/history:
     get:
       operationId: history
@@ -2281,6 +2591,20 @@ paths:
         default:
           $ref: '#/components/responses/refusal'
       summary: An agent's state.
+      x-roles:
+      - agent
+      - admin
+  /v1/reports:
+    get:
+      operationId: reports
+      responses:
+        "101":
+          description: Each line is a report.Update, and is answered by a report.Receipt.
+            The conductor hangs up on one that it refuses; /v1/report says why.
+        default:
+          $ref: '#/components/responses/refusal'
+      summary: Upgrades the connection to fairlead-lines, on which an agent sends
+        each report as a line of JSON.
       x-roles:
       - agent
       - admin

@@ -101,6 +101,7 @@ func (a *mockAgent) follow(ctx context.Context) {
 
 func (a *mockAgent) report(ctx context.Context) {
 	var reporter api.Reporter
+	defer reporter.Close()
 	var receipt report.Receipt
 	for serial := uint64(1); ctx.Err() == nil; serial++ {
 		select {

@@ -22,6 +22,8 @@ import (
 const (
 	// PollTime is the longest that a conductor holds a request for the next snapshot.
 	PollTime = 10 * time.Second
+	// CrowdPollTime takes its place for the backends of a large site, whose answers are small.
+	CrowdPollTime = 2 * PollTime
 	// answerTime is how much longer than PollTime a client waits for any answer.
 	answerTime = 20 * time.Second
 )
@@ -167,6 +169,9 @@ func (c *Client) sendHere(ctx context.Context, via *http.Client, route string, q
 		return nil, err
 	}
 	c.authorize(req)
+	if route == RouteReports {
+		AddUpgrade(req.Header)
+	}
 	resp, err := via.Do(req)
 	if err != nil {
 		return nil, c.unreachable(route, err)

@@ -6,7 +6,6 @@ import (
 	"net/url"
 	"strconv"
 
-	"fairlead/internal/report"
 	"fairlead/internal/snapshot"
 	"fairlead/internal/view"
 )
@@ -83,35 +82,4 @@ func (c *Client) View(ctx context.Context, own bool, have *view.View, wait bool)
 		return next, err
 	}
 	return c.View(ctx, own, view.Whole(held), false)
-}
-
-// Report tells the conductor of an agent's state.
-func (c *Client) Report(ctx context.Context, r *report.Report) (report.Receipt, error) {
-	return call[report.Receipt](ctx, c, RouteReport, r)
-}
-
-// Reporter sends one agent's reports, and a heartbeat in place of one that has no news. It is for one goroutine.
-type Reporter struct {
-	// heard is the last report, if it reached a conductor that takes heartbeats.
-	heard *report.Report
-}
-
-// Send tells the conductor of the agent's state. The report must not change afterwards.
-func (p *Reporter) Send(ctx context.Context, c *Client, r *report.Report) (receipt report.Receipt, err error) {
-	var heartbeat *report.Heartbeat
-	if p.heard != nil {
-		heartbeat = r.Repeating(p.heard)
-	}
-	if heartbeat != nil {
-		receipt, err = call[report.Receipt](ctx, c, RouteHeartbeat, heartbeat)
-	}
-	// Another conductor has not heard the report, and one of format 1 lacks the route.
-	if heartbeat == nil || HasCode(err, http.StatusConflict) || HasCode(err, http.StatusNotFound) {
-		receipt, err = c.Report(ctx, r)
-	}
-	p.heard = nil
-	if err == nil && receipt.TakesHeartbeats {
-		p.heard = r
-	}
-	return receipt, err
 }

@@ -22,7 +22,7 @@ const (
 	RouteSnapshot  = "GET /v1/snapshot"
 	RouteOffer     = "POST /v1/offer"
 	RouteReport    = "POST /v1/report"
-	RouteHeartbeat = "POST /v1/heartbeat"
+	RouteReports   = "GET /v1/reports"
 	RouteProgress  = "GET /v1/progress"
 	RoutePlan      = "POST /v1/plan"
 	RouteApply     = "POST /v1/apply"
@@ -53,7 +53,7 @@ var commandRoutes = []string{
 }
 
 // AgentRoutes are those by which an agent follows the conductor.
-var AgentRoutes = []string{RouteSnapshot, RouteOffer, RouteReport, RouteHeartbeat}
+var AgentRoutes = []string{RouteSnapshot, RouteOffer, RouteReport, RouteReports}
 
 var (
 	readingRoutes  = []string{RoutePage, RouteStatus, RouteProgress, RouteFilter, RouteHistory, RouteExport, RouteMetrics, RouteLive, RouteReady}

@@ -14,7 +14,7 @@ import (
 const (
 	// quietTime is how long an agent that reports every second may go unheard before that means something.
 	quietTime = 3 * time.Second
-	// crowd is the number of agents beyond which backends report less often.
+	// crowd is the number of agents beyond which a site is Crowded.
 	crowd = 1000
 	// staleTime is how long a balancer that changes go on without is taken to forward by its old tables, and not to be dead.
 	staleTime = 10 * time.Minute
@@ -82,7 +82,7 @@ func (s *State) mayStray(now time.Time) bool {
 // Receipt answers a report.
 func (s *State) Receipt(r *report.Report) report.Receipt {
 	steady := !s.wavering[r.Name] && !s.Isolated && !s.straying
-	receipt := report.Receipt{Settled: s.Settled, Applied: s.applied(r), TakesHeartbeats: true}
+	receipt := report.Receipt{Settled: s.Settled, Applied: s.applied(r)}
 	receipt.Fresh = steady && (r.Applied == s.Snapshot.ID || (r.OwnView && receipt.Applied == s.Snapshot.Sequence))
 	awaited := slices.ContainsFunc(s.Views.Services(r.Name), func(i int) bool { return awaitsList(&s.Snapshot.Services[i], r.Name) })
 	receipt.AtRest = receipt.Fresh && r.Is(site.RoleBackend) && !awaited
@@ -96,10 +96,13 @@ func (s *State) Receipt(r *report.Report) report.Receipt {
 	return receipt
 }
 
+// Crowded reports whether the site has so many agents that idle backends are to call less often.
+func (f *Fleet) Crowded() bool { return len(f.Agents) > crowd }
+
 // respite is the time that a backend with no news may add between two reports, which are most of an idle conductor's
 // work. The whole pause stays within report.TrustTime.
 func (f *Fleet) respite() time.Duration {
-	if len(f.Agents) > crowd {
+	if f.Crowded() {
 		return time.Second
 	}
 	return 0

@@ -29,8 +29,11 @@ func (s *State) observeEntries() {
 }
 
 func (s *State) countEntries(a *Agent, running *report.Service, closed map[site.Flow]time.Time) {
+	if len(running.Entries) == 0 {
+		return
+	}
 	svc := s.Snapshot.Service(running.Name)
-	if svc == nil || len(running.Entries) == 0 {
+	if svc == nil {
 		return
 	}
 	stale := map[site.Membership]uint64{}

@@ -76,7 +76,7 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 		return false, err
 	}
 	published := s.Snapshot.Sequence
-	a := &Agent{Report: *sent, Seen: now, advanced: now, applied: s.applied(sent)}
+	a := Agent{Report: *sent, Seen: now, advanced: now, applied: s.applied(sent)}
 	if a.Usage != nil && a.Usage.Settled > published {
 		// It counts in the numbers of a conductor that has lost its state.
 		a.Usage = nil
@@ -85,6 +85,7 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 	switch {
 	case !known:
 		old, r.names = &Agent{}, nil
+		r.agents[a.Name] = old
 	case a.Run == old.Run && a.Serial < old.Serial:
 		return false, nil
 	default:
@@ -97,8 +98,9 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 		a.rejoined = now
 	}
 	a.noteStandIns(old.stoodIn)
-	r.agents[a.Name] = a
-	return !known || a.applied != old.applied || a.listedAt() != old.listedAt() || !a.sameFindings(old), nil
+	news = !known || a.applied != old.applied || a.listedAt() != old.listedAt() || !a.sameFindings(old)
+	*old = a
+	return news, nil
 }
 
 // applied returns the newest snapshot that is known to have the view which an agent reports.
@@ -110,17 +112,6 @@ func (s *State) applied(r *report.Report) uint64 {
 		return max(r.Applied.Sequence, s.Snapshot.Sequence)
 	}
 	return r.Applied.Sequence
-}
-
-// Repeat returns the report that a heartbeat stands for, or nil if the roster lacks the one that it repeats.
-func (r *Roster) Repeat(h *report.Heartbeat) *report.Report {
-	old := r.agents[h.Name]
-	if old == nil || old.Run != h.Run || old.Serial != h.Repeats || h.Repeats == 0 {
-		return nil
-	}
-	repeated := old.Report
-	repeated.Serial, repeated.Clock, repeated.Load = h.Serial, h.Clock, h.Load
-	return &repeated
 }
 
 func (a *Agent) noteStandIns(before map[string]time.Time) {

@@ -3,7 +3,6 @@ package report
 
 import (
 	"net/netip"
-	"reflect"
 	"slices"
 	"time"
 
@@ -94,27 +93,6 @@ type Report struct {
 	Load *float64 `json:"load,omitempty"`
 }
 
-// Heartbeat stands for a report that says the same as the last, but for these fields.
-type Heartbeat struct {
-	Name string `json:"name"`
-	Run  string `json:"run"`
-	// Repeats is the Serial of that last report.
-	Repeats uint64    `json:"repeats"`
-	Serial  uint64    `json:"serial"`
-	Clock   time.Time `json:"clock"`
-	Load    *float64  `json:"load,omitempty"`
-}
-
-// Repeating returns the heartbeat that stands for the report after an earlier one, or nil if it has news.
-func (r *Report) Repeating(earlier *Report) *Heartbeat {
-	same := *r
-	same.Serial, same.Clock, same.Load = earlier.Serial, earlier.Clock, earlier.Load
-	if !reflect.DeepEqual(&same, earlier) {
-		return nil
-	}
-	return &Heartbeat{Name: r.Name, Run: r.Run, Repeats: earlier.Serial, Serial: r.Serial, Clock: r.Clock, Load: r.Load}
-}
-
 // Verdict is the outcome of a backend's own checks of a service. See site.Verdict.
 type Verdict struct {
 	State   site.HealthState `json:"state"`
@@ -150,8 +128,6 @@ type Receipt struct {
 	AtRest bool `json:"at_rest,omitempty"`
 	// Respite is how much longer than usual the agent may wait with a report that has no news.
 	Respite time.Duration `json:"respite,omitempty"`
-	// TakesHeartbeats says that the conductor knows those.
-	TakesHeartbeats bool `json:"heartbeats,omitempty"`
 	// Fresh says that the agent has the newest snapshot, and that none of its tables is about to change unprepared.
 	// For TrustTime from when it sent the report, its redirector may reset a connection that no backend claims.
 	Fresh bool `json:"fresh,omitempty"`
@@ -163,14 +139,19 @@ type Receipt struct {
 	Labels map[string]string `json:"labels,omitzero"`
 }
 
-// Pause returns how long an agent waits with a report that has no news. Those with a respite end it at the next tick of
-// the clock, since a conductor spends less on a burst than on waking for each.
+// Pause returns how long an agent waits with a report that has no news.
 func (r *Receipt) Pause(now time.Time) time.Duration {
-	const tick = 200 * time.Millisecond
 	if r.Respite == 0 {
 		return time.Second
 	}
-	return now.Add(time.Second + r.Respite + tick).Truncate(tick).Sub(now)
+	return ToTick(now, time.Second+r.Respite)
+}
+
+// ToTick lengthens a wait so that it ends at a tick of the clock, since a conductor spends less on a burst of agents than
+// on waking for each.
+func ToTick(now time.Time, wait time.Duration) time.Duration {
+	const tick = 200 * time.Millisecond
+	return now.Add(wait + tick).Truncate(tick).Sub(now)
 }
 
 // Service is the state of a service on one balancer.

@@ -9,6 +9,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 
 	"fairlead/internal/envelope"
@@ -90,14 +91,10 @@ func (o outline) checksum() string {
 }
 
 // Assemble returns the view that has these pieces: a backend's, or with no name the whole site's. It takes from old, which
-// may be nil, the services that have not changed.
+// may be nil, whatever has not changed.
 func Assemble(summary snapshot.Summary, backend string, pieces *Pieces, old *View) (*View, error) {
-	var site strings.Builder
-	for _, p := range pieces.Site {
-		site.WriteString(p.Text)
-	}
-	s := &snapshot.Snapshot{}
-	if err := json.Unmarshal([]byte(site.String()), s); err != nil {
+	s, err := decodeSite(pieces.Site, old)
+	if err != nil {
 		return nil, fmt.Errorf("the view is %w: %w", envelope.ErrDamaged, err)
 	}
 	s.ID, s.Created, s.Reason, s.ViewOf = summary.ID, summary.Created, summary.Reason, backend
@@ -120,4 +117,17 @@ func Assemble(summary snapshot.Summary, backend string, pieces *Pieces, old *Vie
 		return nil, err
 	}
 	return &View{s, pieces}, nil
+}
+
+// decodeSite returns a new snapshot with what these pieces say. A whole site's hold its intent, which few snapshots change.
+func decodeSite(pieces []Piece, old *View) (*snapshot.Snapshot, error) {
+	if old != nil && old.pieces != nil && slices.Equal(sums(pieces), sums(old.pieces.Site)) {
+		return new(*old.Snapshot), nil
+	}
+	var text strings.Builder
+	for _, p := range pieces {
+		text.WriteString(p.Text)
+	}
+	s := &snapshot.Snapshot{}
+	return s, json.Unmarshal([]byte(text.String()), s)
 }

@@ -192,6 +192,7 @@ func (f *Follower) save(s *snapshot.Snapshot) {
 
 func (f *Follower) sendReports(ctx context.Context, answered func(*report.Receipt, time.Time)) {
 	var reporter api.Reporter
+	defer reporter.Close()
 	for {
 		select {
 		case <-ctx.Done():

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"reflect"
 	"strings"
 
 	"fairlead/internal/access"
@@ -24,6 +25,8 @@ type Gate struct {
 type visit struct {
 	caller access.Caller
 	refuse func(error)
+	// outdated reports whether the credentials have since come to mean another caller, or none.
+	outdated func() bool
 }
 
 type visitKey struct{}
@@ -54,10 +57,7 @@ func routeOf(r *http.Request) string {
 func (g *Gate) Guard(socket bool, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		policy, route, from := g.Policy(), routeOf(r), g.sources.of(r.RemoteAddr)
-		shown := credentials(r, route, socket)
-		if behind, relayed := api.RelayedCaller(r); relayed {
-			shown = policy.Behind(shown, behind)
-		}
+		shown := credentials(r, policy, socket)
 		caller, known := policy.Identify(shown)
 		refuse := func(err error) {
 			if from.log.Allow() {
@@ -77,19 +77,32 @@ func (g *Gate) Guard(socket bool, next http.Handler) http.Handler {
 			api.WriteError(w, err)
 			return
 		}
-		next.ServeHTTP(w, r.WithContext(context.WithValue(api.OnBehalfOf(r.Context(), shown), visitKey{}, visit{caller, refuse})))
+		outdated := func() bool {
+			latest := g.Policy()
+			if latest == policy {
+				return false
+			}
+			policy = latest
+			now, known := policy.Identify(credentials(r, policy, socket))
+			return !known || !reflect.DeepEqual(now, caller)
+		}
+		next.ServeHTTP(w, r.WithContext(context.WithValue(api.OnBehalfOf(r.Context(), shown), visitKey{}, visit{caller, refuse, outdated})))
 	})
 }
 
-func credentials(r *http.Request, route string, socket bool) access.Credentials {
+// credentials returns those that count for a request.
+func credentials(r *http.Request, policy *access.Policy, socket bool) access.Credentials {
 	shown := access.Credentials{Token: api.BearerToken(r), Socket: socket}
 	// A browser sends a password with any request that any site makes it send, so one opens only the page.
-	if _, password, ok := r.BasicAuth(); ok && route == api.RoutePage {
+	if _, password, ok := r.BasicAuth(); ok && routeOf(r) == api.RoutePage {
 		shown.Token = site.Secret(password)
 	}
 	if r.TLS != nil && len(r.TLS.VerifiedChains) > 0 {
 		leaf := r.TLS.VerifiedChains[0][0]
 		shown.Certificate = &access.Certificate{Subject: leaf.Subject.String(), CommonName: leaf.Subject.CommonName, DNSNames: leaf.DNSNames}
+	}
+	if behind, relayed := api.RelayedCaller(r); relayed {
+		return policy.Behind(shown, behind)
 	}
 	return shown
 }

@@ -14,6 +14,9 @@ import (
 	"fairlead/internal/api"
 )
 
+// readTime is how long a request, or the next message of a stream, may take to arrive.
+const readTime = time.Minute
+
 type socketListener struct {
 	*net.UnixListener
 	path string
@@ -57,8 +60,9 @@ func ListenTCP(address string, secure func() *tls.Config) (net.Listener, error) 
 func Serve(ctx context.Context, l net.Listener, handler http.Handler, log *slog.Logger) error {
 	server := &http.Server{
 		Handler:           handler,
+		BaseContext:       func(net.Listener) context.Context { return ctx }, // Close would leave relayed streams open.
 		ReadHeaderTimeout: 10 * time.Second,
-		ReadTimeout:       time.Minute,
+		ReadTimeout:       readTime,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    16 << 10,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelDebug),
