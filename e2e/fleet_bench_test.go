@@ -166,16 +166,17 @@ func (f *mockFleet) client(agent string) *api.Client {
 	return client
 }
 
-func (f *mockFleet) add(role site.Role, prefix string, n int) {
+// add starts agents that have a view already, unless it is nil. They start a millisecond apart, since a process that
+// dials for thousands at once runs out of ports and descriptors.
+func (f *mockFleet) add(role site.Role, prefix string, n int, stored *view.View) {
 	var running sync.WaitGroup
 	f.b.Cleanup(running.Wait)
 	for i := range n {
 		a := &mockAgent{client: f.client(fmt.Sprint(prefix, i)), role: role, changed: make(chan struct{}, 1)}
+		a.applied.Store(stored)
 		running.Go(func() { a.report(f.b.Context()) })
-		running.Go(func() {
-			wait.Sleep(f.b.Context(), rand.N(2*time.Second))
-			a.follow(f.b.Context())
-		})
+		running.Go(func() { a.follow(f.b.Context()) })
+		time.Sleep(time.Millisecond)
 	}
 }
 
@@ -194,17 +195,25 @@ func (f *mockFleet) await(client *api.Client, done func(api.Progress) bool) {
 
 // BenchmarkFleet drains one backend of a site with ten backends to a service, and a balancer to 250 backends.
 func BenchmarkFleet(b *testing.B) {
-	b.Run("release/500-agents", func(b *testing.B) { measureFleet(b, releasePath(b), 500) })
-	for _, agents := range []int{500, 5000} {
-		b.Run(fmt.Sprintf("%d-agents", agents), func(b *testing.B) { measureFleet(b, programPath(b), agents) })
-	}
+	b.Run("release/500-agents", func(b *testing.B) { measureDrain(b, measureIdleFleet(b, releasePath(b), 500)) })
+	b.Run("500-agents", func(b *testing.B) { measureDrain(b, measureIdleFleet(b, programPath(b), 500)) })
+	// One process cannot hold a whole snapshot for each of so many agents, as a drain would have it do.
+	b.Run("5000-agents-of-release", func(b *testing.B) { measureIdleFleet(b, releasePath(b), 5000) })
+	b.Run("5000-agents", func(b *testing.B) { measureDrain(b, measureIdleFleet(b, programPath(b), 5000)) })
 }
 
-func measureFleet(b *testing.B, program string, backends int) {
+func measureIdleFleet(b *testing.B, program string, backends int) *mockFleet {
 	f := startMockFleet(b, program, fleetServices(backends/10, site.XDP, site.Maglev))
-	f.add(site.RoleBalancer, "lb", backends/250)
-	f.add(site.RoleBackend, "h", backends)
 	operator := f.client("")
+	var shared *view.View
+	if program == releasePath(b) {
+		labtest.Eventually(b, "the first snapshot", func() bool {
+			shared, _ = operator.View(b.Context(), false, nil, false) // nil until the conductor listens
+			return shared != nil
+		})
+	}
+	f.add(site.RoleBalancer, "lb", backends/250, shared)
+	f.add(site.RoleBackend, "h", backends, shared)
 	labtest.Eventually(b, "every agent's report", func() bool {
 		status, err := operator.Status(b.Context())
 		return err == nil && len(status.Agents) == backends+backends/250
@@ -214,7 +223,12 @@ func measureFleet(b *testing.B, program string, backends int) {
 	received := procNumber(b, os.Getpid(), "io", "rchar:")
 	b.ReportMetric(idleCores(b, f.pid)[0], "idle-cores")
 	b.ReportMetric((procNumber(b, os.Getpid(), "io", "rchar:")-received)/1e6/idleTime.Seconds(), "idle-MB/s")
+	b.ReportMetric(0, "ns/op")
+	return f
+}
 
+func measureDrain(b *testing.B, f *mockFleet) {
+	operator := f.client("")
 	received, start := procNumber(b, os.Getpid(), "io", "rchar:"), time.Now()
 	_, err := operator.Drain(b.Context(), &api.DrainRequest{Host: "h7"})
 	labtest.Must(b, err)
@@ -224,7 +238,6 @@ func measureFleet(b *testing.B, program string, backends int) {
 	b.ReportMetric(time.Since(start).Seconds(), "s-until-done")
 	b.ReportMetric((procNumber(b, os.Getpid(), "io", "rchar:")-received)/1e6, "MB/drain")
 	b.ReportMetric(peakMB(b, f.pid), "conductor-peak-MB")
-	b.ReportMetric(0, "ns/op")
 }
 
 // eachBuild runs a benchmark on the release, and then on today's program.

@@ -115,7 +115,8 @@ func race(ctx context.Context, network string, addresses []string, port string) 
 
 // watchful makes connections that end after silenceTime, whether they wait for an answer or for an acknowledgement.
 var watchful = net.Dialer{
-	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 2 * time.Second, Interval: time.Second},
+	// The first probe comes later than an idle backend's next report, so that its stream needs none.
+	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second},
 	Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		controlErr := raw.Control(func(fd uintptr) {
 			err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silenceTime.Milliseconds()))

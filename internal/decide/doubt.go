@@ -119,7 +119,7 @@ func awaitsList(svc *snapshot.Service, host string) bool {
 	slots := cmp.Or(svc.Lists, svc.Slots)
 	for i := range svc.Backends {
 		b := &svc.Backends[i]
-		if b.Name == host && (draining(b) || svc.Strays[b.Address] != nil || (slots != nil && slots.Held(i, len(svc.Backends)) > 0)) {
+		if (draining(b) || svc.Strays[b.Address] != nil || (slots != nil && slots.Held(i, len(svc.Backends)) > 0)) && b.Name == host {
 			return true
 		}
 	}

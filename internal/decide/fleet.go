@@ -72,11 +72,8 @@ type Redirector struct {
 // Observe replaces the Fleet with what a roll call shows.
 func (s *State) Observe(roll Roll) {
 	s.Fleet = Fleet{
-		Agents: roll.agents, index: make(map[string]int, len(roll.agents)), Redirectors: make(map[string]Redirector, len(roll.agents)),
+		Agents: roll.agents, index: roll.index, Redirectors: make(map[string]Redirector, len(roll.agents)),
 		Entries: map[site.Membership]uint64{}, OnXDP: map[string]bool{},
-	}
-	for i := range s.Agents {
-		s.index[s.Agents[i].Name] = i
 	}
 	if s.Snapshot == nil {
 		return

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"fairlead/internal/report"
@@ -17,8 +18,9 @@ const forgetTime = 24 * time.Hour
 // decisions, and is not safe for concurrent use.
 type Roster struct {
 	agents map[string]*Agent
-	// names are those of the agents in order, or nil once one has come or gone.
-	names []string
+	// sorted has the agents in order of name, and index their places in the last Roll. Both are nil once one has come or gone.
+	sorted []*Agent
+	index  map[string]int
 	// strangers are the agents whose snapshots are another site's.
 	strangers map[offer]Stranger
 }
@@ -69,8 +71,11 @@ func NewRoster(known []KnownAgent, now time.Time) *Roster {
 
 // Record takes a report, and says whether it is likely to let a change go on.
 func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool, err error) {
-	if err := site.CheckName(sent.Name); err != nil {
-		return false, refuse(Invalid, "the agent's name %.80q %v", sent.Name, err)
+	old, known := r.agents[sent.Name]
+	if !known {
+		if err := site.CheckName(sent.Name); err != nil {
+			return false, refuse(Invalid, "the agent's name %.80q %v", sent.Name, err)
+		}
 	}
 	if err := r.Admit(sent.Applied, sent.Name, now); err != nil {
 		return false, err
@@ -81,10 +86,10 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 		// It counts in the numbers of a conductor that has lost its state.
 		a.Usage = nil
 	}
-	old, known := r.agents[a.Name]
+	a.shareFeatures()
 	switch {
 	case !known:
-		old, r.names = &Agent{}, nil
+		old, r.sorted, r.index = &Agent{}, nil, nil
 		r.agents[a.Name] = old
 	case a.Run == old.Run && a.Serial < old.Serial:
 		return false, nil
@@ -112,6 +117,16 @@ func (s *State) applied(r *report.Report) uint64 {
 		return max(r.Applied.Sequence, s.Snapshot.Sequence)
 	}
 	return r.Applied.Sequence
+}
+
+// todaysFeatures is never changed.
+var todaysFeatures = report.Features()
+
+// shareFeatures gives the agents of this version one list. Each decision reads every agent's, and would miss the cache for each word.
+func (a *Agent) shareFeatures() {
+	if slices.Equal(a.Features, todaysFeatures) {
+		a.Features = todaysFeatures
+	}
 }
 
 func (a *Agent) noteStandIns(before map[string]time.Time) {
@@ -172,39 +187,45 @@ func (a *Agent) listedAt() uint64 {
 // Roll is a copy of a Roster at one time, for one call of Observe.
 type Roll struct {
 	agents    []Agent
+	index     map[string]int
 	strangers []Stranger
 	now       time.Time
 }
 
 // Call drops the agents that are long gone, and returns the rest in order of name.
 func (r *Roster) Call(s *State, now time.Time) Roll {
-	if r.names == nil {
-		r.names = slices.Sorted(maps.Keys(r.agents))
+	if r.sorted == nil {
+		r.sorted = slices.SortedFunc(maps.Values(r.agents), func(a, b *Agent) int { return strings.Compare(a.Name, b.Name) })
 	}
-	agents := make([]Agent, 0, len(r.names))
-	for _, name := range r.names {
-		a := r.agents[name]
-		if now.Sub(a.Seen) > max(forgetTime, s.AgentTimeout) && s.Views.Services(name) == nil {
-			r.Remove(name)
+	agents := make([]Agent, 0, len(r.sorted))
+	for _, a := range r.sorted {
+		if now.Sub(a.Seen) > max(forgetTime, s.AgentTimeout) && s.Views.Services(a.Name) == nil {
+			r.Remove(a.Name)
 			continue
 		}
-		if name == s.Forgotten {
+		if a.Name == s.Forgotten {
 			continue
 		}
 		// Once its view changes, nothing else would tell how far it had kept up.
-		if a.OwnView && a.applied > 0 {
+		if a.OwnView && 0 < a.applied && a.applied < s.Snapshot.Sequence {
 			a.applied = max(a.applied, s.applied(&a.Report))
 		}
 		agents = append(agents, *a)
 	}
+	if len(r.index) != len(agents) || s.Forgotten != "" {
+		r.index = make(map[string]int, len(agents))
+		for i := range agents {
+			r.index[agents[i].Name] = i
+		}
+	}
 	maps.DeleteFunc(r.strangers, func(_ offer, stranger Stranger) bool { return now.Sub(stranger.seen) > s.AgentTimeout })
-	return Roll{agents, slices.Collect(maps.Values(r.strangers)), now}
+	return Roll{agents, r.index, slices.Collect(maps.Values(r.strangers)), now}
 }
 
 // Remove drops an agent until it reports again.
 func (r *Roster) Remove(name string) {
 	delete(r.agents, name)
-	r.names = nil
+	r.sorted, r.index = nil, nil
 }
 
 // outside returns an address that the agent sends tunnel packets from and that the tunnel's sources do not admit.
