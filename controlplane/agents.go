@@ -207,13 +207,11 @@ func (c *conductor) report(ctx context.Context, r *report.Report) (report.Receip
 
 // reportStream returns what answers the updates of one agent's stream.
 func (c *conductor) reportStream() func(context.Context, *report.Update) (report.Receipt, error) {
-	var last *report.Report
+	var last report.Report
 	return func(ctx context.Context, u *report.Update) (report.Receipt, error) {
-		r, err := u.Apply(last)
-		if err != nil {
+		if err := last.Apply(u); err != nil {
 			return report.Receipt{}, err
 		}
-		last = r
-		return c.report(ctx, r)
+		return c.report(ctx, &last)
 	}
 }

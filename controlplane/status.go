@@ -31,8 +31,7 @@ func (c *conductor) describe(v *outcome, now time.Time) api.Status {
 	}
 	status.JoinHalves()
 	for _, a := range v.Agents {
-		a.Report = a.Brief()
-		status.Agents = append(status.Agents, api.AgentStatus{Report: a.Report, Seen: a.Seen, Silent: a.Silent})
+		status.Agents = append(status.Agents, api.AgentStatus{Report: v.Brief(&a), Seen: a.Seen, Silent: a.Silent})
 	}
 	c.warnings.Range(func(matter, cause any) bool {
 		status.Warnings = append(status.Warnings, fmt.Sprint(matter, ": ", cause))

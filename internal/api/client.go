@@ -23,7 +23,7 @@ const (
 	// PollTime is the longest that a conductor holds a request for the next snapshot.
 	PollTime = 10 * time.Second
 	// CrowdPollTime takes its place for the backends of a large site, whose answers are small.
-	CrowdPollTime = 2 * PollTime
+	CrowdPollTime = 25 * time.Second
 	// answerTime is how much longer than PollTime a client waits for any answer.
 	answerTime = 20 * time.Second
 )

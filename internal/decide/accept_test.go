@@ -202,7 +202,7 @@ func TestPlanKnowsWhereBalancersSendFrom(t *testing.T) {
 		"an older agent": {older, "10.0.0.0/24", true},
 	} {
 		s := newConductor(t, 1, valid("web", "a"))
-		s.Agents = []Agent{{Report: c.agent}}
+		s.Agents = []Agent{{Report: &c.agent}}
 		file := fileOf(valid("web", "a"))
 		file.Tunnel.Sources = []netip.Prefix{netip.MustParsePrefix(c.sources)}
 		plan, err := s.AcceptFile(file, site.FileStamp{}, false, start)

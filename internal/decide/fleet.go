@@ -134,9 +134,6 @@ func (s *State) observeProgress(a *Agent, now time.Time) {
 	}
 	switch {
 	case a.applied >= s.Snapshot.Sequence:
-		if a.OwnView {
-			a.Applied = s.Snapshot.ID
-		}
 	case now.Sub(a.advanced) <= s.AgentTimeout || s.Isolated:
 		s.Settled = min(s.Settled, a.applied)
 		s.Behind = append(s.Behind, a.Name)
@@ -196,6 +193,15 @@ func (s *State) presumeAgents() {
 			}
 		}
 	}
+}
+
+// Brief returns an agent's report as operators see it. A backend whose view is current counts as having the snapshot.
+func (s *State) Brief(a *Agent) report.Report {
+	brief := a.Brief()
+	if a.OwnView && a.applied >= s.Snapshot.Sequence {
+		brief.Applied = s.Snapshot.ID
+	}
+	return brief
 }
 
 // Agent returns the agent of that name, or nil.

@@ -27,7 +27,8 @@ type Roster struct {
 
 // Agent is what is known of an agent.
 type Agent struct {
-	report.Report
+	// Report is its last. It is never changed, since every Roll shares it.
+	*report.Report
 	// Seen is the time of its last report.
 	Seen time.Time
 	// Silent says that it has not reported for longer than planned changes wait.
@@ -64,7 +65,7 @@ func NewRoster(known []KnownAgent, now time.Time) *Roster {
 		if !a.Lost.IsZero() {
 			seen = a.Lost
 		}
-		r.agents[a.Name] = &Agent{Report: report.Report{Name: a.Name, Roles: a.Roles, Features: a.Features}, Seen: seen, advanced: seen}
+		r.agents[a.Name] = &Agent{Report: &report.Report{Name: a.Name, Roles: a.Roles, Features: a.Features}, Seen: seen, advanced: seen}
 	}
 	return r
 }
@@ -81,7 +82,7 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 		return false, err
 	}
 	published := s.Snapshot.Sequence
-	a := Agent{Report: *sent, Seen: now, advanced: now, applied: s.applied(sent)}
+	a := Agent{Report: new(*sent), Seen: now, advanced: now, applied: s.applied(sent)}
 	if a.Usage != nil && a.Usage.Settled > published {
 		// It counts in the numbers of a conductor that has lost its state.
 		a.Usage = nil
@@ -89,7 +90,7 @@ func (r *Roster) Record(s *State, sent *report.Report, now time.Time) (news bool
 	a.shareFeatures()
 	switch {
 	case !known:
-		old, r.sorted, r.index = &Agent{}, nil, nil
+		old, r.sorted, r.index = &Agent{Report: &report.Report{}}, nil, nil
 		r.agents[a.Name] = old
 	case a.Run == old.Run && a.Serial < old.Serial:
 		return false, nil
@@ -208,7 +209,7 @@ func (r *Roster) Call(s *State, now time.Time) Roll {
 		}
 		// Once its view changes, nothing else would tell how far it had kept up.
 		if a.OwnView && 0 < a.applied && a.applied < s.Snapshot.Sequence {
-			a.applied = max(a.applied, s.applied(&a.Report))
+			a.applied = max(a.applied, s.applied(a.Report))
 		}
 		agents = append(agents, *a)
 	}

@@ -31,37 +31,37 @@ func (r *Report) Repeats(earlier *Report) bool {
 
 // Since returns the update that leads to the report from the one before it, which may be nil.
 func (r *Report) Since(last *Report) *Update {
+	if last == nil {
+		return &Update{Whole: r}
+	}
 	heartbeat := &Update{Serial: r.Serial, Clock: r.Clock, Load: r.Load, Drops: r.Drops, Rules: r.Rules}
-	sameCounts := func(a, b Service) bool { return a.Packets == b.Packets && a.Bytes == b.Bytes }
-	if last != nil && !slices.EqualFunc(r.Services, last.Services, sameCounts) {
+	if !slices.EqualFunc(r.Services, last.Services, func(a, b Service) bool { return a.Packets == b.Packets && a.Bytes == b.Bytes }) {
 		for i := range r.Services {
 			heartbeat.Packets = append(heartbeat.Packets, r.Services[i].Packets)
 			heartbeat.Bytes = append(heartbeat.Bytes, r.Services[i].Bytes)
 		}
 	}
-	if result, err := heartbeat.Apply(last); err == nil && reflect.DeepEqual(result, r) {
-		return heartbeat
+	if result := *last; result.Apply(heartbeat) != nil || !reflect.DeepEqual(&result, r) {
+		return &Update{Whole: r}
 	}
-	return &Update{Whole: r}
+	return heartbeat
 }
 
-// Apply returns the report that the update leads to from the one before it, which may be nil and is left as it is.
-func (u *Update) Apply(last *Report) (*Report, error) {
-	switch {
-	case u.Whole != nil:
-		return u.Whole, nil
-	case last == nil:
-		return nil, errors.New("a heartbeat has come before any report")
-	case len(u.Packets) != len(u.Bytes) || (len(u.Packets) > 0 && len(u.Packets) != len(last.Services)):
-		return nil, errors.New("a heartbeat's counts are not those of the last report's services")
+// Apply makes the report the one that the update stands for. Copies of it stay as they are.
+func (r *Report) Apply(u *Update) error {
+	if u.Whole != nil {
+		*r = *u.Whole
+		return nil
 	}
-	r := *last
+	if len(u.Packets) != len(u.Bytes) || (len(u.Packets) > 0 && len(u.Packets) != len(r.Services)) {
+		return errors.New("a heartbeat's counts are not those of the last report's services")
+	}
 	r.Serial, r.Clock, r.Load, r.Drops, r.Rules = u.Serial, u.Clock, u.Load, u.Drops, u.Rules
 	if len(u.Packets) > 0 {
-		r.Services = slices.Clone(last.Services)
+		r.Services = slices.Clone(r.Services)
 	}
 	for i := range u.Packets {
 		r.Services[i].Packets, r.Services[i].Bytes = u.Packets[i], u.Bytes[i]
 	}
-	return &r, nil
+	return nil
 }

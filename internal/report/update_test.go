@@ -39,7 +39,8 @@ func TestUpdateLeadsToTheReportAndIsWholeOnlyForNews(t *testing.T) {
 		if err := json.Unmarshal(line, &u); err != nil {
 			t.Fatal(err)
 		}
-		if got, err := u.Apply(last); err != nil || !reflect.DeepEqual(got, want) || (u.Whole != nil) != c.news {
+		got := new(*last)
+		if err := got.Apply(&u); err != nil || !reflect.DeepEqual(got, want) || (u.Whole != nil) != c.news {
 			t.Errorf("%s: %s leads to %+v, %v", name, line, got, err)
 		}
 		if !reflect.DeepEqual(last, first()) {

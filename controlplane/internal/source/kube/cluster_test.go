@@ -101,7 +101,7 @@ func (b *bench) Site() (known source.Site) {
 	b.locked(func() {
 		known = source.Site{Config: &config.Conductor{Kubernetes: b.cfg}, File: &site.Spec{}, Given: site.Contribution{Services: b.services}}
 		// Its one balancer has announced every Service before that is even made.
-		balancer := decide.Agent{Report: report.Report{Name: "lb", Engines: []site.Engine{site.XDP}}}
+		balancer := decide.Agent{Report: &report.Report{Name: "lb", Engines: []site.Engine{site.XDP}}}
 		for _, name := range b.created {
 			balancer.Services = append(balancer.Services, report.Service{Name: b.Namespace + "/" + name, Announced: true})
 		}

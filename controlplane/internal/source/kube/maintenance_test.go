@@ -15,7 +15,7 @@ import (
 
 func TestARestingNodeAnnouncesOnlyWhatNoOtherCan(t *testing.T) {
 	balancer := func(name, peer string) decide.Agent {
-		return decide.Agent{Report: report.Report{
+		return decide.Agent{Report: &report.Report{
 			Name: name, Roles: []site.Role{site.RoleBalancer}, Peers: []report.Peer{{Group: peer, State: report.PeerEstablished}},
 		}}
 	}
