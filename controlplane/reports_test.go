@@ -155,8 +155,7 @@ func TestConductorHangsUpOnABadLine(t *testing.T) {
 	} {
 		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", strings.TrimPrefix(c.url, "http://"))
 		labtest.Must(t, err)
-		// The conductor would also hang up on a silence, but later.
-		labtest.Must(t, conn.SetDeadline(time.Now().Add(labtest.Patience/2)))
+		labtest.Must(t, conn.SetDeadline(time.Now().Add(labtest.Patience)))
 		fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: c\r\nAuthorization: Bearer agent\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n%s", api.RouteReports, api.StreamProtocol, lines)
 		answers, err := io.ReadAll(conn)
 		labtest.Must(t, err, conn.Close())

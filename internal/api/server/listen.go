@@ -14,9 +14,6 @@ import (
 	"fairlead/internal/api"
 )
 
-// readTime is how long a request, or the next message of a stream, may take to arrive.
-const readTime = time.Minute
-
 type socketListener struct {
 	*net.UnixListener
 	path string
@@ -62,7 +59,7 @@ func Serve(ctx context.Context, l net.Listener, handler http.Handler, log *slog.
 		Handler:           handler,
 		BaseContext:       func(net.Listener) context.Context { return ctx }, // Close would leave relayed streams open.
 		ReadHeaderTimeout: 10 * time.Second,
-		ReadTimeout:       readTime,
+		ReadTimeout:       time.Minute,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    16 << 10,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelDebug),

@@ -8,13 +8,13 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"time"
 
 	"fairlead/internal/api"
 )
 
 // Stream upgrades a connection to api.StreamProtocol, and answers each of its messages with the function that open has
 // returned for it. It closes the connection at the first error, when ctx ends, and when the caller's credentials no longer hold.
+// TCP's keep-alives end that of a caller which is gone.
 func Stream[Request, Response any](ctx context.Context, open func() func(context.Context, *Request) (Response, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		api.AddUpgrade(w.Header())
@@ -40,7 +40,7 @@ func converse[Request, Response any](ctx context.Context, conn net.Conn, lines *
 	defer context.AfterFunc(ctx, hangUp)()
 	v, gated := ctx.Value(visitKey{}).(visit)
 	answers := json.NewEncoder(conn)
-	for conn.SetDeadline(time.Now().Add(readTime)) == nil && lines.Scan() {
+	for lines.Scan() {
 		request := new(Request)
 		if ctx.Err() != nil || (gated && v.outdated()) || checkLists(lines.Bytes()) != nil || json.Unmarshal(lines.Bytes(), request) != nil {
 			return
