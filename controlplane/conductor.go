@@ -57,6 +57,8 @@ type conductor struct {
 
 	describer server.Describer
 	traffic   traffic.Meter
+	// These count the reports that have come on a stream, and in a request of their own.
+	streamed, posted atomic.Uint64
 
 	// mu guards the roster, so that reports are taken in while a decision waits for the store.
 	mu     sync.Mutex

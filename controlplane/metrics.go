@@ -19,6 +19,9 @@ func (n *candidate) daemon() metrics.Daemon {
 			now := time.Now()
 			status := t.describe(t.current(now), now)
 			s.Site(&status, now)
+			const help = "Agents' reports, by the way that they came."
+			s.Counter("conductor_reports_total", help, t.streamed.Load(), "via", "stream")
+			s.Counter("conductor_reports_total", help, t.posted.Load(), "via", "request")
 		}
 		if t == nil || n.pools == nil {
 			return

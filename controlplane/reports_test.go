@@ -164,3 +164,24 @@ func TestConductorHangsUpOnABadLine(t *testing.T) {
 		}
 	}
 }
+
+func TestStreamFollowsTheActiveConductor(t *testing.T) {
+	first := startWithRoles(t)
+	second := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, `{"settled": 1000}`) }))
+	t.Cleanup(second.Close)
+	active := first.url
+	client, err := api.NewRovingClient(func(context.Context) (string, error) { return active, nil }, "agent", config.ClientTLS{})
+	labtest.Must(t, err)
+	var reporter api.Reporter
+	defer reporter.Close()
+	reachesSecond := func() bool {
+		receipt, err := reporter.Send(t.Context(), client, &report.Report{Name: "lb"})
+		labtest.Must(t, err)
+		return receipt.Settled == 1000
+	}
+	reachesSecond()
+	reachesSecond()
+	// The first has yet to learn that it is deposed.
+	active = second.URL
+	labtest.Eventually(t, "a report to the second conductor", reachesSecond)
+}

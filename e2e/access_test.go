@@ -92,7 +92,7 @@ func (s *testSite) issue(name string, issuer *identity, others ...*lab.Host) *id
 func TestAPIOnTCPTakesClientCertificates(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, lab.Options{ConductorKeys: lab.Keys{
-		"token_file": "", "tls": "{cert: server.crt, key: server.key, client_ca: ca.crt}",
+		"token_file": "", "tls": "{cert: server.crt, key: server.key, client_ca: ca.crt}", "metrics": "127.0.0.1:7471",
 	}})
 	ca := s.issue("ca", nil)
 	s.issue("server", ca)
@@ -103,6 +103,7 @@ func TestAPIOnTCPTakesClientCertificates(t *testing.T) {
 	// The site is ready only if this agent gets through.
 	s.addBalancers("lb1")[0].Keys = lab.Keys{"conductor": url, "token_file": "", "tls": "{ca: ca.crt, cert: member.crt, key: member.key}"}
 	s.start(unchecked)
+	s.awaitMetrics(s.Conductor, streamedReports)
 
 	for name, c := range map[string]struct {
 		flags  []string

@@ -20,6 +20,9 @@ import (
 
 const alertsFile = "../deploy/prometheus/alerts.yaml"
 
+// streamedReports matches once some report has come on a stream. Agents that get none work too, only at more cost.
+const streamedReports = `conductor_reports_total\{via="stream"\} [1-9]\S*`
+
 // fetch asks a daemon's metrics address from its own host.
 func (s *testSite) fetch(h *lab.Host, path string) (string, error) {
 	return h.Run(s.ctx(), labtest.NeedTool(s.t, "curl"), "--noproxy", "*", "-sS", "--fail-with-body", "http://127.0.0.1:7471"+path)
@@ -75,7 +78,7 @@ func TestMetricsProbesAndPage(t *testing.T) {
 		const some = ` [1-9]\S*`
 		all := s.awaitMetrics(balancers[0], "agent_ready 1", `bgp_session_up\{.*\} 1`, `service_announced\{service="web"\} 1`,
 			`service_packets_total\{service="web"\}`+some, `backend_packets_total\{.*\}`+some, `dropped_packets_total\{reason=.*`)
-		all += s.awaitMetrics(s.Conductor, "conductor_active 1", `backend_draining\{.*backend="web1".*\} 1`,
+		all += s.awaitMetrics(s.Conductor, "conductor_active 1", streamedReports, `backend_draining\{.*backend="web1".*\} 1`,
 			`backend_connections\{.*backend="web1".*\}`+some, `backend_healthy\{.*\} 1`, `backend_load\{.*`)
 		current := s.destination(held.Flow).Current
 		all += s.awaitMetrics(s.Host(current), `redirector_second_hops_total\{service="web"\}`+some)

@@ -39,21 +39,31 @@ func (c *Client) Report(ctx context.Context, r *report.Report) (report.Receipt, 
 // Reporter sends one agent's reports on a stream, which costs a conductor far less than a request for each. It falls back
 // on requests, since a conductor of format 1 has no streams, and a proxy may pass none. It is for one goroutine.
 type Reporter struct {
-	// reached is the client by which the last report was answered, or nil. Only that is asked for a stream.
-	reached *Client
+	// reached is where the last report was answered, if it was. Only that is asked for a stream.
+	reached destination
 	stream  *reportStream
 	retry   time.Time
 }
 
+// destination differs once the agent has other credentials, or another conductor is the active one.
+type destination struct {
+	client *Client
+	target string
+}
+
 // Send tells the conductor of the agent's state. The report must not change afterwards.
 func (p *Reporter) Send(ctx context.Context, c *Client, r *report.Report) (report.Receipt, error) {
-	if p.reached == c && p.stream == nil && time.Now().After(p.retry) {
-		var err error
-		if p.stream, err = c.openReportStream(ctx); err != nil {
+	active, err := c.lately(ctx)
+	if err != nil {
+		return report.Receipt{}, err
+	}
+	to := destination{c, active.target}
+	if p.reached == to && p.stream == nil && time.Now().After(p.retry) {
+		if p.stream, err = active.openReportStream(ctx); err != nil {
 			p.retry = time.Now().Add(streamRetryTime)
 		}
 	}
-	if p.reached == c && p.stream != nil {
+	if p.reached == to && p.stream != nil {
 		if receipt, err := p.stream.send(ctx, r); err == nil {
 			return receipt, nil
 		}
@@ -62,7 +72,7 @@ func (p *Reporter) Send(ctx context.Context, c *Client, r *report.Report) (repor
 	p.Close()
 	receipt, err := c.Report(ctx, r)
 	if err == nil {
-		p.reached = c
+		p.reached = to
 	}
 	return receipt, err
 }
@@ -72,7 +82,7 @@ func (p *Reporter) Close() {
 	if p.stream != nil {
 		_ = p.stream.conn.Close() // every report on it has been answered, or is sent again
 	}
-	p.reached, p.stream = nil, nil
+	p.reached, p.stream = destination{}, nil
 }
 
 type reportStream struct {
