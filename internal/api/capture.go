@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net/http"
 	"net/netip"
 	"time"
 )
@@ -55,8 +54,7 @@ func (c *Client) Capture(ctx context.Context, request *CaptureRequest) (*Capture
 	if err != nil {
 		return nil, err
 	}
-	// The client's own has a time-out for the whole answer.
-	answer, err := c.send(ctx, &http.Client{Transport: c.http.Transport}, RouteCapture, nil, body)
+	answer, err := c.open(ctx, RouteCapture, body)
 	if err != nil {
 		return nil, err
 	}

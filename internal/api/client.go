@@ -22,7 +22,8 @@ import (
 const (
 	// PollTime is the longest that a conductor holds a request for the next snapshot.
 	PollTime = 10 * time.Second
-	// CrowdPollTime takes its place for the backends of a large site, whose answers are small.
+	// CrowdPollTime takes its place for the backends of a large site, whose answers are small. It must end within
+	// PollTime and answerTime together, after which clients give up.
 	CrowdPollTime = 25 * time.Second
 	// answerTime is how much longer than PollTime a client waits for any answer.
 	answerTime = 20 * time.Second
@@ -141,6 +142,11 @@ func (c *Client) read(route string, answer io.ReadCloser) ([]byte, error) {
 		return nil, c.unreachable(route, err)
 	}
 	return data, nil
+}
+
+// open is send for an answer that goes on for as long as the caller reads it, and so has no time-out.
+func (c *Client) open(ctx context.Context, route string, body []byte) (io.ReadCloser, error) {
+	return c.send(ctx, &http.Client{Transport: c.http.Transport}, route, nil, body)
 }
 
 // send returns the body of a successful answer, which the caller closes.

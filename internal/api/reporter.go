@@ -94,8 +94,7 @@ type reportStream struct {
 func (c *Client) openReportStream(ctx context.Context) (*reportStream, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTime)
 	defer cancel()
-	// The client's own has a time-out for the whole answer.
-	answer, err := c.send(ctx, &http.Client{Transport: c.http.Transport}, RouteReports, nil, nil)
+	answer, err := c.open(ctx, RouteReports, nil)
 	if err != nil {
 		return nil, err
 	}
